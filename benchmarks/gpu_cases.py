@@ -12,7 +12,7 @@ from keelrl import device
 from keelrl.testing import check_policy, tiny_model
 from keelrl.testing.batches import MixedLoss, branching_batch
 from keelrl.testing.transport import TransportConformance
-from keelrl.toolkit import varlen
+from keelrl.toolkit.attention import varlen
 
 GROUP = 8
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from keelrl_train.readers import open_rows
+from keelrl_train.data.readers import open_rows
 
 
 def write_files(folder: Path, count: int) -> None:

@@ -13,7 +13,7 @@ import torch
 
 import keelrl
 from keelrl.toolkit import checkpoint
-from keelrl.toolkit.shards import MOMENTS
+from keelrl.toolkit.parallel.shards import MOMENTS
 
 MB = 1e6
 

@@ -5,10 +5,9 @@ backend: dtensor
 
 policy:
   model_name: HuggingFaceTB/SmolLM2-135M-Instruct
-  dtensor:
-    lora:
-      rank: 8
-      alpha: 16
+  lora:
+    rank: 8
+    alpha: 16
   optimizer:
     lr: 5e-4
   generation:

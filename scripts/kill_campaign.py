@@ -31,7 +31,7 @@ from safetensors.torch import load_file
 import keelrl
 from keelrl.testing import tiny_model
 from keelrl_train import Feedback, train
-from keelrl_train.loading import merge
+from keelrl_train.config.loading import merge
 
 STEPS = 6
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.truncate", "shutil.rmtree"}

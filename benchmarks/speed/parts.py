@@ -13,9 +13,9 @@ from benchmarks.speed import with_keelrl
 from benchmarks.speed.workloads import MODEL, WORKLOADS, rows_of
 from keelrl.flops.devices import measure_matmul_tflops
 from keelrl.testing import tiny_model
-from keelrl.toolkit.linear import linear
-from keelrl.toolkit.planner import Limits, plan
-from keelrl.toolkit.pretrained import Pretrained
+from keelrl.toolkit.cpu.matmul import linear
+from keelrl.toolkit.hf.pretrained import Pretrained
+from keelrl.toolkit.packing.planner import Limits, plan
 
 ZERO_SHOT = WORKLOADS["zero-shot"]
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.speed.workloads import MODEL, Workload, reward_of
-from keelrl.toolkit import linear
+from keelrl.toolkit.cpu import matmul
 from keelrl_train import train
 
 
@@ -37,7 +37,7 @@ def run(workload: Workload, rows: list[dict], model: str = MODEL, **keys) -> dic
 
 def run_without_onednn(workload: Workload, rows: list[dict]) -> dict:
     """Run on the matmul library that TRL has."""
-    linear.onednn_is_faster = lambda: False
+    matmul.onednn_is_faster = lambda: False
     return run(workload, rows)
 
 

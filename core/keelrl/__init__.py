@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from keelrl.config import GenerationConfig, OptimizerConfig, ParallelConfig, PolicyConfig, SchedulerConfig
+from keelrl.config import GenerationConfig, LoraConfig, OptimizerConfig, ParallelConfig, PolicyConfig, SchedulerConfig
 from keelrl.discovery import load_backend, load_generator, load_reward, load_transport, register, unregister
 from keelrl.errors import (
     CheckpointError,
@@ -14,7 +14,7 @@ from keelrl.errors import (
     RefitError,
     WorkerError,
 )
-from keelrl.hookspecs import hookimpl
+from keelrl.hookspecs import hookimpl, hookspec
 from keelrl.lazy import lazy_exports
 
 if TYPE_CHECKING:
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from keelrl.cluster import Cluster
     from keelrl.data import BatchedDataDict, GenerationDatumSpec, GenerationOutputSpec
     from keelrl.interfaces import GenerationInterface, LossFunction, PolicyInterface
+    from keelrl.policy.driver import Policy
     from keelrl.toolkit.clusters.local import LocalCluster
     from keelrl.toolkit.clusters.ray import RayVirtualCluster
     from keelrl.toolkit.clusters.torchrun import TorchrunCluster
-    from keelrl.toolkit.policy import Policy
 
 __version__ = "0.1.0"
 
@@ -38,7 +38,7 @@ _LAZY_MODULES = {
     "GenerationOutputSpec": "keelrl.data",
     "LocalCluster": "keelrl.toolkit.clusters.local",
     "LossFunction": "keelrl.interfaces",
-    "Policy": "keelrl.toolkit.policy",
+    "Policy": "keelrl.policy.driver",
     "PolicyInterface": "keelrl.interfaces",
     "RayVirtualCluster": "keelrl.toolkit.clusters.ray",
     "TorchrunCluster": "keelrl.toolkit.clusters.torchrun",
@@ -58,6 +58,7 @@ __all__ = [
     "GenerationOutputSpec",
     "KeelError",
     "LocalCluster",
+    "LoraConfig",
     "LossFunction",
     "ModelError",
     "OptimizerConfig",
@@ -72,6 +73,7 @@ __all__ = [
     "TorchrunCluster",
     "WorkerError",
     "hookimpl",
+    "hookspec",
     "load_backend",
     "load_generator",
     "load_reward",

@@ -1,3 +1,3 @@
-from keelrl.cli import main
+from keelrl.cli.app import main
 
 main()

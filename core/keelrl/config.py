@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, cast
 
 import attrs
 from attrs import field
 
 from keelrl import discovery
-from keelrl.schema import KeyProblem, non_negative, positive, require, structure, structure_fields, unstructure
+from keelrl.schema import KeyProblem, marked, non_negative, positive, require, structure, structure_fields, unstructure
 
 Section = TypeVar("Section")
+_SECTIONS = "keelrl_config_sections"
 
 
 @attrs.frozen(kw_only=True)
@@ -71,6 +72,18 @@ class SchedulerConfig:
         progress = min(1.0, (steps_taken - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
         remaining = 1 - progress if self.name == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * remaining
+
+
+@attrs.frozen(kw_only=True)
+class LoraConfig:
+    """Train low-rank adapters, and freeze the rest."""
+
+    rank: int = field(default=16, validator=positive)
+    """The adapters' inner size."""
+    alpha: float = field(default=32.0, validator=positive)
+    """An adapter's output is scaled by `alpha / rank`."""
+    target_modules: tuple[str, ...] | None = None
+    """The last parts of the names of the linear layers to adapt: by default, all but the LM head."""
 
 
 @attrs.frozen(kw_only=True)
@@ -155,6 +168,8 @@ class PolicyConfig:
     """The learning-rate schedule."""
     max_grad_norm: float | None = field(default=1.0, validator=positive)
     """Clip the gradient to this norm. None turns clipping off."""
+    lora: LoraConfig | None = None
+    """Train adapters only."""
     generation: GenerationConfig = field(factory=GenerationConfig)
     """Sampling."""
     worker_timeout_seconds: float = field(default=1800.0, validator=positive)
@@ -165,12 +180,12 @@ class PolicyConfig:
     def __init__(self, model_name: str | None = None, **keys: Any) -> None:
         if model_name is not None:
             keys["model_name"] = model_name
-        claimed = discovery.names("keelrl_config_sections")
+        claimed = discovery.names(_SECTIONS)
         sections = dict(keys.pop("sections", {}))
         sections |= {name: keys.pop(name) for name in list(keys) if name in claimed or name in discovery.INSTALL_HINTS}
         arguments = structure_fields(keys, PolicyConfig, also_known=claimed)
         arguments["sections"] = {
-            name: structure(value, discovery.load("keelrl_config_sections", name), name)
+            name: _without_aliases(name, structure(value, discovery.load(_SECTIONS, name), name), arguments)
             for name, value in sections.items()
             if value is not None
         }
@@ -188,4 +203,16 @@ class PolicyConfig:
 
     def section(self, name: str, cls: type[Section]) -> Section:
         """Return the section that the plugin `name` owns, or its defaults if none was given."""
-        return structure(self.sections.get(name, {}), cls, name)
+        section: Any = structure(self.sections.get(name, {}), cls, name)
+        aliases = {key: getattr(self, own) for key, own in marked(cls, "alias_of").items()}
+        return cast(Section, attrs.evolve(section, **aliases) if aliases else section)
+
+
+def _without_aliases(name: str, section: Any, arguments: dict[str, Any]) -> Any:
+    """Move the values of a section's aliases to the keys that they stand for."""
+    for alias, key in marked(type(section), "alias_of").items():
+        if (value := getattr(section, alias)) is not None:
+            if arguments.get(key) not in (None, value):
+                raise KeyProblem(f"{name}.{alias}", f"is another name for {key}, which has a different value")
+            arguments[key], section = value, attrs.evolve(section, **{alias: None})
+    return section

@@ -1,12 +1,9 @@
 """The one place that chooses between CPU and CUDA."""
 
 import ctypes
-import os
 import platform
 
 import torch
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # From glibc's malloc.h.
 
 _selected: int | None = None
 
@@ -68,23 +65,6 @@ def synchronize() -> None:
     """Wait for queued device work, as before timing it or handing its memory to another process."""
     if has_cuda():
         torch.cuda.synchronize(default_device())
-
-
-def tunes_for_cpu() -> bool:
-    """Say whether to use the few tricks that pay only on a CPU. `KEELRL_CPU_TUNING=0` turns them off."""
-    return not has_cuda() and os.environ.get("KEELRL_CPU_TUNING") != "0"
-
-
-def tune_host_allocator(sharded: bool) -> None:
-    """Tell glibc what to do with large freed blocks, for the whole process."""
-    if not tunes_for_cpu() or platform.libc_ver()[0] != "glibc":
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    if sharded:  # Give them back at once: the buffers of collectives would fragment the heap.
-        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-    else:  # Keep them, as torch does on a GPU, rather than fault them in again at each step.
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def release_cached_memory() -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import logging
 import pkgutil
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
@@ -10,13 +12,14 @@ from typing import TYPE_CHECKING, Any, cast
 import attrs
 import pluggy
 
-from keelrl.errors import PluginError
+from keelrl.errors import PluginError, describe
 from keelrl.hookspecs import Hooks
 
 if TYPE_CHECKING:
     from keelrl.checkpoint_engine import CheckpointEngine
-    from keelrl.interfaces import GenerationInterface
-    from keelrl.toolkit.policy import Policy
+    from keelrl.interfaces import GenerationInterface, PolicyInterface
+
+LOGGER = logging.getLogger(__name__)
 
 KINDS = {
     "keelrl_policy_backends": "backend",
@@ -74,7 +77,9 @@ class Registry:
             return
         try:
             self.manager.register(plugin, key)
-        except pluggy.PluginValidationError as error:
+            for name, target in getattr(plugin, "keelrl_hookspecs", dict)().items():
+                self.manager.add_hookspecs(Offer(name, target, source).load())
+        except (pluggy.PluginValidationError, ValueError) as error:
             self.manager.unregister(name=key)
             raise PluginError(f"{source} does not match keelrl's hooks: {error}") from error
         self.sources[key] = source
@@ -86,6 +91,16 @@ class Registry:
                 self.add(entry.load(), source)
             except Exception as error:  # Kept for whoever asks for it; the other plugins still work.
                 self.broken[source] = error
+        for key in self.sources:
+            self.warn_of_near_misses(self.manager.get_plugin(key))
+
+    def warn_of_near_misses(self, plugin: object) -> None:
+        """A hook without a spec may be the plugin's own, so it is no error."""
+        specified = [name for name, caller in vars(self.manager.hook).items() if caller.has_spec()]
+        for caller in self.manager.get_hookcallers(plugin) or ():
+            if not caller.has_spec() and (near := difflib.get_close_matches(caller.name, specified, 1, 0.86)):
+                source = self.sources[str(self.manager.get_name(plugin))]
+                LOGGER.warning("keelrl never calls %s, from %s. Did you mean %s?", caller.name, source, near[0])
 
     def offers(self, hook: str) -> list[Offer]:
         """List every name that plugins return from `hook`, which may be one that only a plugin defines."""
@@ -122,6 +137,7 @@ def hooks() -> Any:
 def register(plugin: object) -> None:
     """Add a plugin without packaging it. Workers that start afterwards get it too."""
     registry().add(plugin, Source(getattr(plugin, "__name__", type(plugin).__name__)))
+    registry().warn_of_near_misses(plugin)
 
 
 def unregister(plugin: object) -> None:
@@ -158,10 +174,6 @@ def load(hook: str, name: str) -> Any:
         raise PluginError(f"The {kind} {name!r} from {claims[0].source} cannot load: {describe(error)}") from error
 
 
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
 def _not_found(hook: str, kind: str, name: str) -> PluginError:
     broken = registry().broken
     for source, cause in broken.items():
@@ -177,9 +189,9 @@ def _not_found(hook: str, kind: str, name: str) -> PluginError:
     return PluginError("\n".join(lines))
 
 
-def load_backend(name: str) -> type[Policy]:
+def load_backend(name: str) -> type[PolicyInterface]:
     """Return the policy class of a training backend, such as `"dtensor"`."""
-    return cast("type[Policy]", load("keelrl_policy_backends", name))
+    return cast("type[PolicyInterface]", load("keelrl_policy_backends", name))
 
 
 def load_transport(name: str) -> type[CheckpointEngine]:

@@ -35,3 +35,11 @@ class WorkerError(KeelError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

@@ -25,6 +25,10 @@ class Hooks(Protocol):
     """The specification of every hook."""
 
     @hookspec
+    def keelrl_hookspecs(self) -> Mapping[str, type | str]:
+        """Name classes whose `@keelrl.hookspec` methods specify hooks of this plugin's own."""
+
+    @hookspec
     def keelrl_policy_backends(self) -> Mapping[str, type[PolicyInterface] | str]:
         """Name the policy classes that `load_backend` returns."""
 
@@ -50,11 +54,19 @@ class Hooks(Protocol):
 
     @hookspec
     def keelrl_config_sections(self) -> Mapping[str, type | str]:
-        """Claim keys of `PolicyConfig`. Each value is an attrs class that validates the section of that name."""
+        """Claim keys of `PolicyConfig`. Each value is an attrs class that validates the section of that name.
+
+        A field's metadata may say that it names a file (`path`), that it is another name for a key of `PolicyConfig`
+        (`alias_of`), or that other backends must refuse it rather than ignore it (`changes_result`).
+        """
+
+    @hookspec
+    def keelrl_export_sections(self, keys: Mapping[str, Any], folder: str) -> Mapping[str, Any]:
+        """Given a policy's config `keys`, return any sections that its export in `folder` needs to compute alike."""
 
     @hookspec
     def keelrl_model_transforms(self) -> Mapping[str, type | str]:
-        """Name subclasses of `keelrl.toolkit.transforms.ModelTransform`.
+        """Name subclasses of `keelrl.toolkit.worker.ModelTransform`.
 
         A transform runs on every worker of a policy whose config has a section of the same name.
         """

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from concurrent.futures import Future
 from os import PathLike
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, cast
 
 from torch import Tensor
 
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
+from keelrl.errors import ConfigError
 
 Batch = Mapping[str, Any]
 StrPath = str | PathLike[str]
@@ -46,11 +48,19 @@ class _Resource(ABC):
 
 
 class GenerationInterface(_Resource):
-    """Something that continues prompts."""
+    """Something that continues prompts.
+
+    As a `generation.backend` it is built as `Generator(cluster, config, tokenizer)`, and samples from the weights of
+    `config.model_name` as `config.generation` says. Fresh weights reach it through `load_weights`.
+    """
 
     @abstractmethod
     def generate(self, data: Batch, greedy: bool = False) -> BatchedDataDict[GenerationOutputSpec]:
         """Continue each row of a `GenerationDatumSpec`, from the current weights. Rows come back in order, on CPU."""
+
+    def load_weights(self, folder: StrPath) -> bool:
+        """Optional: take the weights of an export, and return True. Otherwise a new generator is built from it."""
+        return False
 
     def prepare_for_generation(self, *args: Any, **kwargs: Any) -> None:
         """Move memory ahead of time. Like every `prepare_` and `finish_` method, it never changes a result."""
@@ -63,7 +73,15 @@ class PolicyInterface(_Resource):
     """A model that can be scored and trained, wherever its weights live.
 
     A batch has `input_ids [B, S]` and `input_lengths [B]`. Any B works, and rows come back in order, on CPU.
+
+    A backend is built as `Backend(cluster, config, **keywords)`, from a `Cluster` and a `PolicyConfig`. The keywords
+    are `tokenizer`, `init_optimizer`, `init_reference_model`, and the `weights_path` and `optimizer_path` of a
+    checkpoint or None. It must be a `GenerationInterface` too if anything is to be sampled without a separate
+    generator. Methods that are not abstract are optional: their default serves, or refuses by name.
     """
+
+    supports_lora: ClassVar[bool] = False
+    """Whether this backend follows `config.lora` and has `save_adapter`. Otherwise such a config is refused."""
 
     @abstractmethod
     def get_logprobs(self, data: Batch) -> BatchedDataDict[Any]:
@@ -95,11 +113,36 @@ class PolicyInterface(_Resource):
     def save_checkpoint(
         self, weights_path: StrPath, optimizer_path: StrPath | None = None, tokenizer_path: StrPath | None = None
     ) -> object:
-        """Write what the constructor loads back, at any layout and in any backend."""
+        """Write folders that the constructor loads back. Weights and optimizer may be given the same one."""
 
     @abstractmethod
     def export_hf(self, path: StrPath) -> None:
         """Write a folder that transformers and vLLM load, with the tokenizer."""
+
+    def get_scored_logprobs(self, data: Batch, reference: bool = False, temperature: float | None = None) -> Tensor:
+        """Return logprobs that need be right only where the batch's masks are set, so the rest can be spared."""
+        if temperature is not None:
+            raise self._lacks(f"score at temperature {temperature} while generation.temperature is another")
+        scored = self.get_reference_policy_logprobs(data) if reference else self.get_logprobs(data)
+        return cast(Tensor, scored["logprobs"])
+
+    def start_checkpoint(self, weights_path: StrPath, optimizer_path: StrPath | None = None) -> Future[None]:
+        """Save, perhaps in the background. Training may go on at once, and the future has the outcome."""
+        self.save_checkpoint(weights_path, optimizer_path)
+        saved: Future[None] = Future()
+        saved.set_result(None)
+        return saved
+
+    @classmethod
+    def verify_checkpoint(cls, path: StrPath) -> None:
+        """Raise a `CheckpointError` if the folder with both weights and optimizer is damaged."""
+
+    def save_adapter(self, path: StrPath) -> None:
+        """Write the LoRA adapters alone, as a folder that peft loads."""
+        raise self._lacks("save adapters")
+
+    def _lacks(self, ability: str) -> ConfigError:
+        return ConfigError(f"The backend {type(self).__name__} cannot {ability}.")
 
     def prepare_for_training(self, *args: Any, **kwargs: Any) -> None:
         """Bring the model and the optimizer's state to the device ahead of time."""

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
+from keelrl.compat import moved_names
+
 
 def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
     """Return a `__getattr__` for `package` that takes each name in `modules` from the module given for it."""
 
     def get(name: str) -> Any:
         if name not in modules:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+            return moved_names(package)(name)
         module = import_module(modules[name], package)
         return module if module.__name__ == f"{package}.{name}" else getattr(module, name)
 

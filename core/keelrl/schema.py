@@ -67,6 +67,11 @@ def unstructure(config: Any) -> Any:
     return [unstructure(item) for item in config] if isinstance(config, list | tuple) else config
 
 
+def marked(cls: type, mark: str) -> dict[str, Any]:
+    """Return the fields of an attrs class whose metadata has `mark`, with its value."""
+    return {field.name: field.metadata[mark] for field in attrs.fields(cls) if mark in field.metadata}
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Say which of `choices` was probably meant, or list them all."""
     choices = sorted(choices)

@@ -10,7 +10,7 @@ from keelrl.layout import Box
 from keelrl.refit import RolloutSetup, RolloutWorker, ShardSendMixin, Slot
 from keelrl.schema import structure
 from keelrl.toolkit.clusters import current_rank
-from keelrl.toolkit.shards import Shard
+from keelrl.toolkit.parallel.shards import Shard
 
 SHAPES = {
     "model.embed.weight": (301, 16),

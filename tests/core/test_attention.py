@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from keelrl.toolkit import attention, varlen
-from keelrl.toolkit.attention import AttentionOptions, Reach, TreeAttention
-from keelrl.toolkit.decoding import TreeDecoder
-from keelrl.toolkit.packing import Branch, Pack
-from keelrl.toolkit.planner import Limits
+from keelrl.toolkit.attention import tree, varlen
+from keelrl.toolkit.attention.tree import AttentionOptions, Reach, TreeAttention
+from keelrl.toolkit.generation.decoding import TreeDecoder
+from keelrl.toolkit.packing.pack import Branch, Pack
+from keelrl.toolkit.packing.planner import Limits
 
 CPU = torch.device("cpu")
 
@@ -59,14 +59,14 @@ def test_the_fused_kernel_serves_on_a_gpu():
     assert varlen.fused_kernel(torch.device("cuda"), torch.bfloat16, 64) is not None
 
 
-def random_tree(random, stem=0):
+def random_tree(random, prefix=0):
     rows = [random.integers(99, size=random.integers(1, 70))]
     for _ in range(5):
         parent = rows[random.integers(len(rows))]
         rows.append(
             np.concatenate([parent[: random.integers(len(parent) + 1)], random.integers(99, size=random.integers(40))])
         )
-    return [np.concatenate([np.arange(stem), row]) for row in rows if len(row) or not stem]
+    return [np.concatenate([np.arange(prefix), row]) for row in rows if len(row) or not prefix]
 
 
 def options_of(seed, sinks):
@@ -84,22 +84,22 @@ def options_of(seed, sinks):
 @pytest.fixture(params=["batched", "batched again in backward", "varlen", "varlen again in backward", "by node"])
 def route(request, monkeypatch):
     monkeypatch.setattr(varlen, "fused_kernel", lambda *_: varlen_on_cpu if "varlen" in request.param else None)
-    monkeypatch.setattr(attention, "tunes_for_cpu", lambda: request.param == "by node")
-    monkeypatch.setattr(attention, "_TOKENS_PER_CALL", 0)
-    monkeypatch.setattr(attention, "_KEY_COPIES_KEPT", 0 if "again" in request.param else 1000)
+    monkeypatch.setattr(tree, "tunes_for_cpu", lambda: request.param == "by node")
+    monkeypatch.setattr(tree, "_TOKENS_PER_CALL", 0)
+    monkeypatch.setattr(tree, "_KEY_COPIES_KEPT", 0 if "again" in request.param else 1000)
 
 
 @pytest.mark.parametrize("seed", range(28))
 def test_tree_attention_and_its_gradients_equal_a_plain_loop(seed, route):
     torch.manual_seed(seed)
-    stem = 9 if seed % 7 < 3 else 0
-    whole = Pack.of(random_tree(np.random.default_rng(seed), stem)).padded_to_multiple(1 if stem else 4)
+    prefix = 9 if seed % 7 < 3 else 0
+    whole = Pack.of(random_tree(np.random.default_rng(seed), prefix)).padded_to_multiple(1 if prefix else 4)
     shapes = [(len(whole), 4, 8), (len(whole), 2, 8), (len(whole), 2, 6 if seed % 5 == 4 else 8), (4,)]
     query, key, value, sinks = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     options = options_of(seed, sinks)
-    pack = whole.after(Pack.of([np.arange(stem)])) if stem else whole
-    found = TreeAttention(pack, CPU)(query[stem:], key, value, options)
-    expected = one_query_at_a_time(whole, query, key, value, options)[stem:]
+    pack = whole.after(Pack.of([np.arange(prefix)])) if prefix else whole
+    found = TreeAttention(pack, CPU)(query[prefix:], key, value, options)
+    expected = one_query_at_a_time(whole, query, key, value, options)[prefix:]
     torch.testing.assert_close(found, expected)
     weights = torch.randn_like(found)
     gradients = [torch.autograd.grad(each, inputs, weights, materialize_grads=True) for each in (found, expected)]
@@ -110,7 +110,7 @@ def test_tree_attention_and_its_gradients_equal_a_plain_loop(seed, route):
 @pytest.mark.parametrize("tuned", [False, True])
 def test_memory_does_not_grow_with_the_branches_times_their_prefix(kernel, tuned, monkeypatch):
     monkeypatch.setattr(varlen, "fused_kernel", lambda *_: kernel)
-    monkeypatch.setattr(attention, "tunes_for_cpu", lambda: tuned)
+    monkeypatch.setattr(tree, "tunes_for_cpu", lambda: tuned)
     pack = Pack.of([np.append(np.arange(400), last) for last in range(40)])
     parts, kept = [torch.randn(len(pack), 2, 8, requires_grad=True) for _ in range(3)], []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.numel()) or each, lambda each: each):
@@ -150,12 +150,12 @@ def test_decoding_equals_attention_over_whole_rows(seed):
         last.branches[0] = Branch(last.branches[0].path, len(row) - 1)
         return one_query_at_a_time(last, *parts(last.tokens, last.positions), options)[0]
 
-    stem, forwarded = 12 * (seed % 3 > 0), []
-    prompts = [row for row in random_tree(random, stem) if len(row)]
+    prefix, forwarded = 12 * (seed % 3 > 0), []
+    prompts = [row for row in random_tree(random, prefix) if len(row)]
     rows = [row for row in prompts for _ in range(2 if seed % 4 else random.integers(1, 4))]
     decoder = TreeDecoder(next_logits, CPU, Limits(tokens=40))
     found = decoder.start(rows)
-    assert not stem or forwarded.count(0) == 1
+    assert not prefix or forwarded.count(0) == 1
     for _ in range(70 if seed < 2 else 8):  # The longer ones outgrow the cache's first size.
         torch.testing.assert_close(found, torch.stack([expected(row) for row in rows]), atol=2e-5, rtol=1e-5)
         kept = random.permutation(len(rows))[: max(1, len(rows) - random.integers(3))]

@@ -6,8 +6,8 @@ from transformers import LlamaConfig, MixtralConfig
 from typer.testing import CliRunner
 
 from keelrl import ConfigError, KeelError
+from keelrl.cli.flops import flops
 from keelrl.flops import get_hf_config
-from keelrl.flops.command import flops
 
 
 def run(*arguments):

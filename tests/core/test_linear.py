@@ -6,8 +6,8 @@ import torch
 from torch.profiler import profile
 
 from keelrl import device
-from keelrl.toolkit import linear as module
-from keelrl.toolkit.linear import linear
+from keelrl.toolkit.cpu import matmul as module
+from keelrl.toolkit.cpu.matmul import linear
 
 
 @pytest.fixture(autouse=True, params=[False, True])
@@ -55,7 +55,7 @@ def test_the_switch_turns_the_route_off(tuning, onednn, monkeypatch):
 
 MANY_LENGTHS = """
 import psutil, torch
-from keelrl.toolkit import linear
+from keelrl.toolkit.cpu import matmul as linear
 linear.onednn_is_faster = lambda: {onednn}
 weight = torch.randn(256, 256, requires_grad=True)
 for lengths in (range(65, 115), range(115, 315)):

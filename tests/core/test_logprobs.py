@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from keelrl import device
-from keelrl.toolkit.logprobs import Vocabulary, score_targets
-from keelrl.toolkit.packing import Targets
+from keelrl.toolkit.packing.pack import Targets
+from keelrl.toolkit.worker.logprobs import Vocabulary, score_targets
 
 
 @pytest.mark.parametrize("rows_per_chunk", [1, 4, 100])

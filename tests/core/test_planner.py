@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from keelrl.toolkit.packing import Pack
-from keelrl.toolkit.planner import Limits, plan
+from keelrl.toolkit.packing.pack import Pack
+from keelrl.toolkit.packing.planner import Limits, plan
 
 
 def random_rows(random):

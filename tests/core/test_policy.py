@@ -14,7 +14,8 @@ import keelrl
 from keelrl import BatchedDataDict, ConfigError, DataError, KeelError
 from keelrl.testing.batches import branching_batch
 from keelrl.testing.oracle import Oracle
-from keelrl.toolkit.transforms import ModelTransform, PluginState
+from keelrl.toolkit.checkpoint.source import PluginState
+from keelrl.toolkit.worker.transforms import ModelTransform
 
 ROWS = {"input_ids": torch.tensor([[5, 6, 7], [8, 9, 999]]), "input_lengths": torch.tensor([3, 2])}
 

@@ -84,8 +84,7 @@ def test_ranks_visit_their_common_transfers_in_one_order():
     for seed in range(60):
         plan = plan_refit(*random_case(random.Random(seed)))
         visits = [
-            [(name, duty.channel) for name, duties in own.duties.items() for duty in duties]
-            for own in plan.for_senders()
+            [(name, task.channel) for name, tasks in own.tasks.items() for task in tasks] for own in plan.for_senders()
         ]
         for first, second in itertools.combinations(visits, 2):
             assert [visit for visit in first if visit in second] == [visit for visit in second if visit in first]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from keelrl import GenerationConfig, device
-from keelrl.toolkit.sampling import Request, sample
+from keelrl.toolkit.generation.sampling import Request, sample
 
 
 class Table:

@@ -71,7 +71,7 @@ def test_samples_and_scales_do_not_depend_on_the_layout(layout, cluster, shared_
 
 @pytest.mark.parametrize("layout", [{}, TENSOR, CONTEXT])
 @pytest.mark.parametrize("options", [{"activation_checkpointing": True}, {"lora": {"target_modules": ["up_proj"]}}])
-def test_a_stem_runs_once_on_each_replica_and_changes_no_gradient(layout, options, cluster, shared_path):
+def test_a_prefix_runs_once_on_each_replica_and_changes_no_gradient(layout, options, cluster, shared_path):
     if layout is TENSOR and "lora" in options:
         options = {"cpu_offload": True}
     model = model_on_all_ranks(shared_path / "model", "llama", **TIED)

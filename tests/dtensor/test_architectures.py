@@ -6,7 +6,7 @@ import torch
 import keelrl
 from keelrl.testing import PolicyConformance, check_policy
 from keelrl.testing.batches import MixedLoss, branching_batch
-from keelrl.toolkit import linear
+from keelrl.toolkit.cpu import matmul
 from tests.dtensor.rope_checks import STRETCHING, check_stretching_rope
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
@@ -101,7 +101,7 @@ def test_a_prefix_of_several_micro_batches_is_forwarded_once(backend, architectu
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_layers_wide_enough_for_the_tuned_matmul(backend, onednn, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(linear, "onednn_is_faster", lambda: onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: onednn and torch.backends.mkldnn.is_available())
     model = tiny("qwen2", hidden_size=256, intermediate_size=256, vocab_size=257, tie_word_embeddings=True)
     PolicyConformance(backend, model, tmp_path, dtensor={"activation_checkpointing": onednn}).check_numbers()
 
@@ -124,7 +124,7 @@ def test_a_row_gets_the_rope_of_its_own_length(kind, tiny, caplog):
 
 
 def test_megatrons_auxiliary_loss_is_refused_rather_than_left_out(backend, tiny):
-    with pytest.raises(keelrl.ConfigError, match="no auxiliary loss"):
+    with pytest.raises(keelrl.ConfigError, match="moe_aux_loss_coeff: only the megatron backend"):
         backend.from_pretrained(tiny("qwen3_moe"), megatron={"moe_aux_loss_coeff": 0.01})
 
 

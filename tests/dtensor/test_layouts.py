@@ -35,7 +35,7 @@ def test_layouts_on_ray(layout, tiny, tmp_path):
     ("ranks", "config", "message"),
     [
         (3, {"parallel": {"tensor": 2}}, "tensor 2 does not divide the cluster's 3 rank"),
-        (4, {"parallel": {"tensor": 4}}, "4 does not divide the model's 4 attention heads and 2 key-value heads"),
+        (4, {"parallel": {"tensor": 4}}, "is 4, which does not divide the model's 2 key-value heads"),
         (2, {"parallel": {"pipeline": 2}}, "no pipeline parallelism"),
         (4, {"dtensor": {"replicate": 3}}, "3 does not divide the 4 data-parallel"),
     ],

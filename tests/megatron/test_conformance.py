@@ -3,7 +3,7 @@ import torch
 
 import keelrl
 from keelrl.testing import PolicyConformance, check_policy
-from keelrl.toolkit import linear
+from keelrl.toolkit.cpu import matmul
 
 pytestmark = pytest.mark.slow
 
@@ -14,7 +14,7 @@ def test_a_family_conforms_at_one_rank(family, tiny, tmp_path):
 
 
 def test_layers_wide_enough_for_the_tuned_matmul(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(linear, "onednn_is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(matmul, "onednn_is_faster", torch.backends.mkldnn.is_available)
     model = tiny("qwen2", hidden_size=256, intermediate_size=256, vocab_size=257, tie_word_embeddings=True)
     PolicyConformance(keelrl.load_backend("megatron"), model, tmp_path).check_numbers()
 

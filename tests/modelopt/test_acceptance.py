@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 from typer.testing import CliRunner
 
-from keelrl.cli import build_app
+from keelrl.cli.app import build_app
 from keelrl_train import train
 from keelrl_train.evaluation import evaluate
 from tests.train.support import EXAMPLES

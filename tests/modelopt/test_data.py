@@ -5,7 +5,7 @@ import torch
 
 from keelrl import DataError, ModelError
 from keelrl_modelopt import MAX_SEQ_LEN, _DictDataset, get_tokenizer
-from keelrl_modelopt.data import read_rows
+from keelrl_modelopt.calibration.data import read_rows
 from tests.modelopt.support import LINES
 
 JSONL = "".join(json.dumps({"id": number, "text": line}) + "\n" for number, line in enumerate(LINES))

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from keelrl import CheckpointError, ConfigError, DataError
-from keelrl.cli import build_app
+from keelrl.cli.app import build_app
 from keelrl.testing.batches import MixedLoss
 from keelrl.testing.oracle import load_plain
 from keelrl_modelopt import export_quantized, get_tokenizer, quantize_model

@@ -1,6 +1,6 @@
 import pytest
 
-from keelrl_train.loading import merge
+from keelrl_train.config.loading import merge
 from tests.train.support import digits, write_jsonl, write_model
 
 

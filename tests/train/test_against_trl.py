@@ -6,7 +6,7 @@ from datasets import Dataset
 
 import keelrl
 from keelrl_train import GrpoLoss, load_config, train
-from keelrl_train.config import FAMILY, GrpoConfig
+from keelrl_train.config.sections import FAMILY, GrpoConfig
 from tests.train.support import digits, weights, write_jsonl
 
 pytestmark = pytest.mark.slow

@@ -30,7 +30,7 @@ def test_both_backends_take_the_same_steps(settings, algorithm):
 
 
 def test_megatron_refuses_lora_rather_than_train_every_weight(settings):
-    with pytest.raises(ConfigError, match=r"dtensor\.lora: the megatron backend has no LoRA"):
+    with pytest.raises(ConfigError, match=r"lora: the backend MegatronPolicy has no LoRA"):
         train(settings(backend="megatron", policy={"dtensor": {"lora": {}}}))
 
 

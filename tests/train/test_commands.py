@@ -12,9 +12,9 @@ import pytest
 
 import keelrl
 from keelrl import ConfigError
-from keelrl.cli import main
+from keelrl.cli.app import main
 from keelrl_train import evaluate, train
-from keelrl_train.measuring import pass_at
+from keelrl_train.rollout.measuring import pass_at
 from tests.train.support import EXAMPLES, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.slow

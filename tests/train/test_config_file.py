@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from keelrl import ConfigError
-from keelrl_train.config_file import read_config
+from keelrl_train.config.files import read_config
 
 
 @pytest.fixture

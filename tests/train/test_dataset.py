@@ -2,8 +2,8 @@ import pytest
 
 from keelrl import ConfigError, DataError
 from keelrl_train import seeds
-from keelrl_train.config import DataConfig
-from keelrl_train.dataset import Examples, Split, open_splits, require_length
+from keelrl_train.config.sections import DataConfig
+from keelrl_train.data.dataset import Examples, Split, open_splits, require_length
 from tests.train.support import write_jsonl
 
 

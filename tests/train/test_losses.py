@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from keelrl_train import DpoLoss, GrpoLoss, SftLoss
-from keelrl_train.advantages import group_advantages, overlong_penalty
-from keelrl_train.config import FAMILY, GrpoConfig
+from keelrl_train.algorithms.advantages import group_advantages, overlong_penalty
+from keelrl_train.config.sections import FAMILY, GrpoConfig
 
 
 def advantages(rewards, **options):

@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from keelrl import DataError
-from keelrl_train.readers import json_rows, open_rows
-from keelrl_train.readers.rows import MAX_ROW_SIZE
+from keelrl_train.data.readers import json_rows, open_rows
+from keelrl_train.data.readers.rows import MAX_ROW_SIZE
 
 ROWS = [
     {"prompt": "Who is Bond? ", "answer": "007"},

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from keelrl import DataError
-from keelrl_train.config import DataConfig
-from keelrl_train.rendering import Renderer
+from keelrl_train.config.sections import DataConfig
+from keelrl_train.data.rendering import Renderer
 from tests.train.support import BOS, END, TEMPLATE, make_tokenizer
 
 # TRL ships the chat templates of many model families, which makes a corpus that we did not write.

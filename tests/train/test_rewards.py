@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from keelrl import ConfigError, DataError, PluginError
-from keelrl_train.config import RewardConfig
-from keelrl_train.dataset import Split
-from keelrl_train.rewards import builtin
-from keelrl_train.rewards.scoring import Reward
+from keelrl_train.config.sections import RewardConfig
+from keelrl_train.data.dataset import Split
+from keelrl_train.rollout.rewards import builtin
+from keelrl_train.rollout.rewards.scoring import Reward
 from tests.train.support import write_jsonl
 
 COLUMNS = {"prompts": ["p", "q"], "completions": ["1", "2"], "completion_ids": [[1], [2]], "gold": ["1", "3"]}

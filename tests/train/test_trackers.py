@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from keelrl import ConfigError, PluginError
-from keelrl_train.trackers import open_trackers
+from keelrl_train.run.trackers import open_trackers
 
 
 def test_an_unknown_or_missing_tracker_is_named(tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ counts once, the embedding lookup not at all, and only active experts count. A p
 
 from keelrl.flops.devices import THEORETICAL_TFLOPS, get_theoretical_tflops, is_using_tf32, measure_matmul_tflops
 from keelrl.flops.formula import FLOPSConfig, Formula, Part
+from keelrl.flops.hf_config import get_hf_config
 from keelrl.flops.tracker import FLOPTracker, convert_config_to_flops_config
-from keelrl.hf_config import get_hf_config
 
 __all__ = [
     "THEORETICAL_TFLOPS",

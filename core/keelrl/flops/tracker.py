@@ -7,7 +7,7 @@ from typing import Any, Self
 import attrs
 
 from keelrl import discovery
-from keelrl.errors import ConfigError, KeelError, PluginError
+from keelrl.errors import ConfigError, KeelError, PluginError, describe
 from keelrl.flops.formula import FLOPSConfig, Formula
 
 _INSTALL_HINTS = {
@@ -30,13 +30,13 @@ def convert_config_to_flops_config(config: Any) -> tuple[FLOPSConfig, Formula]:
     except KeelError:
         raise
     except Exception as error:
-        raise PluginError(f"The FLOPs formula for {family!r} failed: {discovery.describe(error)}") from error
+        raise PluginError(f"The FLOPs formula for {family!r} failed: {describe(error)}") from error
     if found is not None:
         return found
     wanted = _INSTALL_HINTS.get(family)
     for source, cause in discovery.registry().broken.items():
         if wanted and source.distribution == wanted:
-            raise PluginError(f"{source} cannot load: {discovery.describe(cause)}") from cause
+            raise PluginError(f"{source} cannot load: {describe(cause)}") from cause
     remedy = f"Install {wanted}" if wanted else "Install or write a plugin with the hook keelrl_flops_formula"
     raise NoFormulaError(f"Unsupported config type {family!r}: no FLOPs formula is installed for it. {remedy}.")
 

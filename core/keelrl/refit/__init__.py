@@ -10,8 +10,6 @@ if TYPE_CHECKING:
     from keelrl.refit.mixins import PolicyCheckpointEngineMixin, ShardSendMixin
     from keelrl.refit.planner import plan_refit
     from keelrl.refit.rollout import RolloutSetup, RolloutWorker
-    from keelrl.refit.separate import SeparateGenerator
-    from keelrl.refit.sharing import ipc_handles, ipc_weight_specs
     from keelrl.refit.synchronizer import RefitReport
 
 __all__ = [
@@ -23,12 +21,9 @@ __all__ = [
     "RolloutGenerator",
     "RolloutSetup",
     "RolloutWorker",
-    "SeparateGenerator",
     "ShardSendMixin",
     "Slot",
     "TensorSpec",
-    "ipc_handles",
-    "ipc_weight_specs",
     "is_kv_scale",
     "plan_refit",
 ]
@@ -40,10 +35,8 @@ __getattr__ = lazy_exports(
         **dict.fromkeys(("Holding", "Manifest", "Need", "Slot", "TensorSpec", "is_kv_scale"), ".manifest"),
         **dict.fromkeys(("PolicyCheckpointEngineMixin", "ShardSendMixin"), ".mixins"),
         **dict.fromkeys(("RolloutSetup", "RolloutWorker"), ".rollout"),
-        **dict.fromkeys(("ipc_handles", "ipc_weight_specs"), ".sharing"),
         "RefitReport": ".synchronizer",
         "RolloutGenerator": ".generator",
-        "SeparateGenerator": ".separate",
         "plan_refit": ".planner",
     },
 )

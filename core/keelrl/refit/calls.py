@@ -12,7 +12,7 @@ from keelrl.refit.plan import ReceiverPlan, SenderPlan
 from keelrl.refit.receiver import Receiver
 from keelrl.refit.rollout import RolloutWorker
 from keelrl.refit.sender import Sender
-from keelrl.toolkit.shards import Shard
+from keelrl.toolkit.parallel.shards import Shard
 from keelrl.toolkit.transport.hosts import machine_id
 
 Arguments = ParamSpec("Arguments")

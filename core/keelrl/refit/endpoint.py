@@ -17,7 +17,7 @@ from torch import Tensor
 from keelrl import device, discovery
 from keelrl.checkpoint_engine import CheckpointEngine, DirectEngine
 from keelrl.config import RefitConfig
-from keelrl.errors import KeelError, RefitError
+from keelrl.errors import KeelError, RefitError, describe
 from keelrl.layout import Box
 from keelrl.refit.plan import Channel
 
@@ -33,7 +33,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        return cls(str(error) if isinstance(error, KeelError) else discovery.describe(error))
+        return cls(str(error) if isinstance(error, KeelError) else describe(error))
 
 
 @attrs.define

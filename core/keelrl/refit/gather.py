@@ -14,7 +14,7 @@ from keelrl.layout import Box, Layout
 from keelrl.refit.manifest import Holding, Need
 from keelrl.refit.plan import Cell, Transfer
 from keelrl.refit.planner import Inventory
-from keelrl.toolkit.shards import Shard
+from keelrl.toolkit.parallel.shards import Shard
 
 
 class ShardReader:

@@ -15,11 +15,18 @@ from keelrl.interfaces import Batch, GenerationInterface
 from keelrl.refit import calls
 from keelrl.refit.rollout import RolloutSetup, RolloutWorker
 from keelrl.schema import structure
-from keelrl.toolkit import batching, generation
 from keelrl.toolkit.clusters.local import LocalCluster
-from keelrl.toolkit.dispatch import deal_requests
-from keelrl.toolkit.pretrained import Pretrained
-from keelrl.toolkit.sampling import Request, Response
+from keelrl.toolkit.generation.requests import (
+    assemble,
+    deal_requests,
+    make_requests,
+    pad_id,
+    resolve_options,
+    with_seeds,
+)
+from keelrl.toolkit.generation.sampling import Request, Response
+from keelrl.toolkit.hf.pretrained import Pretrained
+from keelrl.toolkit.packing import batching
 
 
 class RolloutGenerator(GenerationInterface):
@@ -59,7 +66,7 @@ class RolloutGenerator(GenerationInterface):
                 f"A replica of {self.name} takes {self._replica_size} ranks, "
                 f"which does not divide its cluster's {self.cluster.world_size()}."
             )
-        generation.resolve_options(self.config.generation, {}, self.pretrained, self.tokenizer)
+        resolve_options(self.config.generation, {}, self.pretrained, self.tokenizer)
         self.pretrained.folder()  # One download, rather than one for each rank.
         self._start()
 
@@ -74,10 +81,10 @@ class RolloutGenerator(GenerationInterface):
 
     def generate(self, data: Batch, greedy: bool = False, **overrides: Any) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate from the weights of `version`. `overrides` replace keys of the `generation` section."""
-        options = generation.resolve_options(self.config.generation, overrides, self.pretrained, self.tokenizer)
+        options = resolve_options(self.config.generation, overrides, self.pretrained, self.tokenizer)
         batch = batching.checked(data, self.pretrained.vocab_size, self.pretrained.max_length)
         with self.lock:
-            prompts = generation.with_seeds(batch, self.config.seed, self._calls)
+            prompts = with_seeds(batch, self.config.seed, self._calls)
             self._calls += not greedy and "seeds" not in data
             return self.sample(prompts, options, greedy)
 
@@ -85,7 +92,7 @@ class RolloutGenerator(GenerationInterface):
         self, prompts: BatchedDataDict[Any], options: GenerationConfig, greedy: bool
     ) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate for prompts that have been checked and have seeds, with options that have their stop ids."""
-        requests = generation.make_requests(prompts, options, self.pretrained.max_length)
+        requests = make_requests(prompts, options, self.pretrained.max_length)
         shares = deal_requests(requests, self.workers.size // self._replica_size)
         work = [{"requests": [requests[row] for row in rows], "options": options, "greedy": greedy} for rows in shares]
         with self.lock:
@@ -98,7 +105,7 @@ class RolloutGenerator(GenerationInterface):
         pairs = zip(shares, answers[:: self._replica_size], strict=True)
         by_row = {row: response for pair in pairs for row, response in zip(*pair, strict=True)}
         responses = [by_row[row] for row in range(len(requests))]
-        return generation.assemble(requests, responses, generation.pad_id(self.tokenizer, self.pretrained))
+        return assemble(requests, responses, pad_id(self.tokenizer, self.pretrained))
 
     def prepare_for_generation(self, *args: Any, **kwargs: Any) -> None:
         with self.lock:

@@ -13,7 +13,7 @@ from torch import Tensor
 from keelrl import device
 from keelrl.errors import RefitError
 from keelrl.layout import Box, Layout
-from keelrl.toolkit.shards import Shard
+from keelrl.toolkit.parallel.shards import Shard
 
 KvScales = Mapping[str, float]
 

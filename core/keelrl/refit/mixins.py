@@ -20,7 +20,7 @@ from keelrl.refit.manifest import Holding, KvScales, check_kv_scales, kv_scale_s
 from keelrl.refit.planner import Inventory
 from keelrl.refit.sender import Sender
 from keelrl.schema import suggest
-from keelrl.toolkit.shards import Shard
+from keelrl.toolkit.parallel.shards import Shard
 
 
 class PolicyCheckpointEngineMixin(ABC):

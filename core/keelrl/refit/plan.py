@@ -60,7 +60,7 @@ class Channel:
         }
 
 
-class Duty(NamedTuple):
+class SendTask(NamedTuple):
     """A transfer that a policy rank sends, or gives cells to."""
 
     transfer: Transfer
@@ -73,7 +73,7 @@ class SenderPlan:
     """What one policy rank does."""
 
     channels: dict[int, Channel] = attrs.field(factory=dict)
-    duties: dict[str, list[Duty]] = attrs.field(factory=dict)
+    tasks: dict[str, list[SendTask]] = attrs.field(factory=dict)
     """By tensor, in an order that all ranks share. Every tensor that the rank holds is there, perhaps with none."""
     exposed: set[tuple[str, Cell]] = attrs.field(factory=set)
     """What receivers read from this rank in place."""
@@ -100,17 +100,17 @@ class Plan:
 
     def for_senders(self) -> list[SenderPlan]:
         plans = [SenderPlan() for _ in range(self.sender_count)]
-        duties: dict[str, list[Duty]] = {name: [] for name in self.order}
+        tasks: dict[str, list[SendTask]] = {name: [] for name in self.order}
         for index, channel in enumerate(self.channels):
             plans[channel.sender].channels[index] = channel
             for transfer in channel.transfers:
-                duties[transfer.name].append(Duty(transfer, channel.sender, index))
+                tasks[transfer.name].append(SendTask(transfer, channel.sender, index))
         for name, holders in self.order.items():
             for rank in holders:
-                plans[rank].duties[name] = []
-            for duty in duties[name]:
-                for rank in {duty.sender, *(cell.gathered_from(duty.sender) for cell in duty.transfer.cells)}:
-                    plans[rank].duties.setdefault(name, []).append(duty)
+                plans[rank].tasks[name] = []
+            for task in tasks[name]:
+                for rank in {task.sender, *(cell.gathered_from(task.sender) for cell in task.transfer.cells)}:
+                    plans[rank].tasks.setdefault(name, []).append(task)
         for receiver, reads in enumerate(self.reads):
             for transfer in reads:
                 for cell in transfer.cells:

@@ -97,7 +97,7 @@ class Inventory:
         return Transfer(name, box, dtype, box.numel * dtype.itemsize, cut.cells, need.in_place), cut
 
 
-class Audience(NamedTuple):
+class ReceiverGroup(NamedTuple):
     """Receivers that need the same boxes."""
 
     receivers: tuple[int, ...]
@@ -122,15 +122,15 @@ def plan_refit(
     """
     inventory = Inventory(holdings)
     reads: list[list[Transfer]] = [[] for _ in needs]
-    audiences = []
+    groups = []
     for receivers in _alike(needs):
         staged, read = _transfers(inventory, needs[receivers[0]], direct)
-        audiences.append(Audience(receivers, staged))
+        groups.append(ReceiverGroup(receivers, staged))
         for receiver in receivers:
             reads[receiver] = read
     count = min(len(holdings), SENDERS_PER_RECEIVER * len(needs))
     senders = [index * len(holdings) // count for index in range(count)]
-    routes = _share_out(_divide(audiences, count), senders)
+    routes = _share_out(_divide(groups, count), senders)
     return Plan(inventory.order, _channels(routes, inventory, bucket_size), reads, len(holdings))
 
 
@@ -172,21 +172,21 @@ def _transfers(inventory: Inventory, needs: Mapping[str, Need], direct: bool) ->
     return [transfer for home in sorted(by_home) for transfer in by_home[home]], reads
 
 
-def _divide(audiences: list[Audience], sender_count: int) -> list[Audience]:
-    """Split an audience whose load would take too many senders for each of its receivers to listen to."""
-    loads = [audience.load for audience in audiences]
+def _divide(groups: list[ReceiverGroup], sender_count: int) -> list[ReceiverGroup]:
+    """Split a receiver group whose load would take too many senders for each of its receivers to listen to."""
+    loads = [group.load for group in groups]
     divided = []
-    for (receivers, transfers), load in zip(audiences, loads, strict=True):
+    for (receivers, transfers), load in zip(groups, loads, strict=True):
         parts = min(len(receivers), math.ceil(sender_count * load / max(1, sum(loads)) / SENDERS_PER_RECEIVER))
-        divided += [Audience(receivers[part::parts], transfers) for part in range(parts)]
+        divided += [ReceiverGroup(receivers[part::parts], transfers) for part in range(parts)]
     return divided
 
 
-def _share_out(audiences: list[Audience], senders: list[int]) -> dict[tuple[int, tuple[int, ...]], list[Transfer]]:
+def _share_out(groups: list[ReceiverGroup], senders: list[int]) -> dict[tuple[int, tuple[int, ...]], list[Transfer]]:
     """Give each transfer to the sender in whose length of the line its middle falls."""
     routes = defaultdict(list)
-    total, position = sum(audience.load for audience in audiences), 0
-    for receivers, transfers in audiences:
+    total, position = sum(group.load for group in groups), 0
+    for receivers, transfers in groups:
         for transfer in transfers:
             length = transfer.nbytes * len(receivers)
             routes[senders[(position + length // 2) * len(senders) // total], receivers].append(transfer)

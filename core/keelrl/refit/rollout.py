@@ -15,10 +15,10 @@ from keelrl.errors import RefitError
 from keelrl.refit.manifest import Manifest, Slot
 from keelrl.refit.receiver import Receiver
 from keelrl.toolkit.clusters import current_rank
-from keelrl.toolkit.sampling import Decode, Request, Response
+from keelrl.toolkit.generation.sampling import Decode, Request, Response
 
 if TYPE_CHECKING:
-    from keelrl.toolkit.pretrained import Pretrained
+    from keelrl.toolkit.hf.pretrained import Pretrained
 
 
 @attrs.frozen(kw_only=True)

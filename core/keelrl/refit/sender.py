@@ -14,8 +14,8 @@ from keelrl.errors import RefitError
 from keelrl.refit.endpoint import Endpoint, Failure, Receipt, Transport, checksum
 from keelrl.refit.gather import ShardReader, gather
 from keelrl.refit.manifest import Holding
-from keelrl.refit.plan import Channel, Duty, SenderPlan, Transfer, shard_key
-from keelrl.toolkit.shards import Shard
+from keelrl.refit.plan import Channel, SenderPlan, SendTask, Transfer, shard_key
+from keelrl.toolkit.parallel.shards import Shard
 
 
 class Abandoned(RefitError):
@@ -103,9 +103,9 @@ class Sender(Endpoint):
         stuck: int | None = None
         whole = False
         try:
-            for duty, box in self._gather(shards):
-                if stuck is None and not self._feed(feeds[duty.channel], duty, box, receipt):
-                    stuck = duty.channel
+            for task, box in self._gather(shards):
+                if stuck is None and not self._feed(feeds[task.channel], task, box, receipt):
+                    stuck = task.channel
             whole = stuck is None
         finally:
             for feed in feeds.values():
@@ -121,24 +121,24 @@ class Sender(Endpoint):
                 receipt.checksums[name, cell.box] = checksum(shard[cell.box.slices(cell.shard)])
         return receipt
 
-    def _gather(self, shards: Iterable[Shard]) -> Iterator[tuple[Duty, Tensor]]:
+    def _gather(self, shards: Iterable[Shard]) -> Iterator[tuple[SendTask, Tensor]]:
         reader = ShardReader(shards, self.holdings)
         sizes = (transfer.nbytes for channel in self.channels.values() for transfer in channel.transfers)
         scratch = Scratch(max(sizes, default=0))
-        for name, duties in self.plan.duties.items():
+        for name, tasks in self.plan.tasks.items():
             held = reader.take(name)
-            for duty in duties:
-                if (box := gather(duty.transfer, duty.sender, self.rank, held, scratch)) is not None:
-                    yield duty, box
+            for task in tasks:
+                if (box := gather(task.transfer, task.sender, self.rank, held, scratch)) is not None:
+                    yield task, box
         reader.finish()
 
-    def _feed(self, feed: Feed, duty: Duty, box: Tensor, receipt: Receipt) -> bool:
-        transfer = duty.transfer
-        for key, part in self.channels[duty.channel].parts(transfer).items():
+    def _feed(self, feed: Feed, task: SendTask, box: Tensor, receipt: Receipt) -> bool:
+        transfer = task.transfer
+        for key, part in self.channels[task.channel].parts(transfer).items():
             tensor = box[part.slices(transfer.box)]
             if self.config.checksums:
                 receipt.checksums[transfer.name, part] = checksum(tensor)
             if not feed.put(key, tensor, self.seconds_left()):
                 return False
-        receipt.payload_bytes += transfer.nbytes * len(self.channels[duty.channel].receivers)
+        receipt.payload_bytes += transfer.nbytes * len(self.channels[task.channel].receivers)
         return True

@@ -8,11 +8,11 @@ from torch import Tensor
 from keelrl.data import BatchedDataDict
 
 
-def branching_batch(vocab_size: int, seed: int = 0, stem: int = 0) -> BatchedDataDict[Any]:
+def branching_batch(vocab_size: int, seed: int = 0, prefix: int = 0) -> BatchedDataDict[Any]:
     """Return shuffled rows that form a prefix tree, with masks, advantages, and ids in the padding that mean nothing.
 
     Among them are equal rows, a row that is the start of another, a row of one token, and one that is masked out.
-    All begin with the same `stem` more tokens.
+    All begin with the same `prefix` more tokens.
     """
     generator = torch.Generator().manual_seed(seed)
 
@@ -24,7 +24,7 @@ def branching_batch(vocab_size: int, seed: int = 0, stem: int = 0) -> BatchedDat
     rows = [(prompt, prompt + tokens(count)) for prompt in prompts for count in (1, 5, 11)]
     rows += [rows[1], (prompts[0], rows[2][1][:-4]), (prompts[1], rows[5][1] + tokens(20)), ([], tokens(1))]
     rows = [rows[index] for index in torch.randperm(len(rows), generator=generator)]
-    common = tokens(stem)
+    common = tokens(prefix)
     rows = [(common + prompt, common + row) for prompt, row in rows]
 
     data: BatchedDataDict[Any] = BatchedDataDict.from_sequences([row for _, row in rows], pad_id=vocab_size - 1)

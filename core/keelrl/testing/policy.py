@@ -60,17 +60,17 @@ class PolicyConformance:
             oracle = Oracle(policy.config)
             data = branching_batch(oracle.vocab_size)
             # A long common prefix may be computed once for many micro-batches, and held once for many prompts.
-            stemmed = branching_batch(oracle.vocab_size, stem=14)
+            prefixed = branching_batch(oracle.vocab_size, prefix=14)
             before = oracle.logprobs(data)
             self._logprobs(policy, data, before)
             self._loss_contract(policy, oracle, data)
-            self._gradients(policy, oracle, BatchedDataDict.from_batches([data, stemmed]))
+            self._gradients(policy, oracle, BatchedDataDict.from_batches([data, prefixed]))
             self._bad_input(policy, data)
             reference = policy.get_reference_policy_logprobs(data, micro_batch_size=3)
             for key in ("reference_logprobs", "logprobs"):
                 _close(reference[key], before, self._within.logprobs, f"the reference's {key} after a step")
             self._generation(policy, oracle, data, prompt_length=11, greedy=False)
-            self._generation(policy, oracle, stemmed, prompt_length=25, greedy=True)
+            self._generation(policy, oracle, prefixed, prompt_length=25, greedy=True)
 
     def check_steps_and_resume(self) -> None:
         """AdamW steps with clipping and decay, a step that must not happen, and the step after a resume."""

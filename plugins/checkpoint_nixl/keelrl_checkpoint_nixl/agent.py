@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from keelrl import ConfigError, RefitError
-from keelrl.discovery import describe
+from keelrl.errors import describe
 from keelrl_checkpoint_nixl import compat
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from keelrl import RefitError
 from keelrl.checkpoint_engine import DirectEngine, Run
 from keelrl.device import synchronize
-from keelrl.discovery import describe
+from keelrl.errors import describe
 from keelrl.toolkit.transport import BucketEngine, machine_id, poll
 from keelrl_checkpoint_nixl.agent import Agent, Backend, Region, start_early, take_agent
 from keelrl_checkpoint_nixl.direct import Exposure, batch_runs, regions_of

@@ -8,15 +8,16 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from keelrl.toolkit.logprobs import Vocabulary
-from keelrl.toolkit.worker import WorkerSetup
-from keelrl_dtensor import compat, experts, loading, lora, tensors
+from keelrl.toolkit.worker import Vocabulary, WorkerSetup
+from keelrl_dtensor import compat
 from keelrl_dtensor.config import DTensorConfig
-from keelrl_dtensor.mesh import Mesh, shard
-from keelrl_dtensor.runner import Runner
-from keelrl_dtensor.tensor_parallel import Splits, split_model
-from keelrl_dtensor.tensors import SavedPart
-from keelrl_dtensor.weights import Weight
+from keelrl_dtensor.model import experts
+from keelrl_dtensor.model.runner import Runner
+from keelrl_dtensor.parallel.mesh import Mesh, shard
+from keelrl_dtensor.parallel.tensor_parallel import Splits, split_model
+from keelrl_dtensor.weights import loading, lora, tensors
+from keelrl_dtensor.weights.tensors import SavedPart
+from keelrl_dtensor.weights.weight import Weight
 
 
 @attrs.frozen
@@ -37,7 +38,7 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
     splits = Splits(Vocabulary(pretrained.vocab_size))
     if mesh.tensor is not None:
         splits = split_model(model, mesh.tensor, pretrained.vocab_size)
-    adapters = options.lora and lora.Adapters.inject(model, options.lora, pretrained.name)
+    adapters = setup.config.lora and lora.Adapters.inject(model, setup.config.lora, pretrained.name)
 
     describe = partial(_describe, splits, mesh)
     weights = [describe(owners[name], name.rpartition(".")[2], parts[name]) for name in parts]

@@ -4,14 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import cast
 
-from keelrl import device
-from keelrl.config import GenerationConfig, PolicyConfig
-from keelrl.errors import RefitError
+from keelrl import GenerationConfig, PolicyConfig, RefitError, device
 from keelrl.refit import Manifest, RolloutGenerator, RolloutSetup, RolloutWorker, Slot, is_kv_scale
-from keelrl.toolkit import passes
-from keelrl.toolkit.clusters.hosting import make_alone
-from keelrl.toolkit.sampling import Request, Response
-from keelrl.toolkit.worker import WorkerSetup
+from keelrl.toolkit.clusters import make_alone
+from keelrl.toolkit.generation import Request, Response
+from keelrl.toolkit.worker import WorkerSetup, passes
 from keelrl_dtensor import compat
 from keelrl_dtensor.worker import DTensorWorker
 

@@ -3,13 +3,12 @@
 import torch
 from safetensors.torch import save_file
 
-from keelrl.errors import ConfigError
+from keelrl import ConfigError, Policy
 from keelrl.interfaces import StrPath
 from keelrl.toolkit.checkpoint import atomic_folder
-from keelrl.toolkit.policy import Policy
-from keelrl.toolkit.shards import Shard
-from keelrl_dtensor import lora
+from keelrl.toolkit.parallel import ParallelDims, Shard
 from keelrl_dtensor.config import DTensorConfig
+from keelrl_dtensor.weights import lora
 from keelrl_dtensor.worker import DTensorWorker
 
 
@@ -17,36 +16,28 @@ class HfPolicy(Policy):
     """Any transformers causal language model, on one device or under FSDP2 with tensor and context parallelism."""
 
     worker_class = DTensorWorker
+    supports_lora = True
 
     def check_layout(self, world_size: int) -> None:
-        parallel, options = self.config.parallel, self.config.section("dtensor", DTensorConfig)
-        for name in ("pipeline", "expert"):
-            if getattr(parallel, name) > 1:
-                raise ConfigError(f"parallel.{name}: the dtensor backend has no {name} parallelism. Use megatron.")
-        if getattr(self.config.sections.get("megatron"), "moe_aux_loss_coeff", 0):
-            raise ConfigError("megatron.moe_aux_loss_coeff: the dtensor backend has no auxiliary loss. Use megatron.")
-        replicas = world_size // parallel.ranks_per_replica
-        if replicas % options.replicate:
+        dims, options = ParallelDims(self.config.parallel, world_size), self.config.section("dtensor", DTensorConfig)
+        for dim in ("pipeline", "expert"):
+            dims.refuse(dim, f"the dtensor backend has no {dim} parallelism. Use megatron")
+        if dims.data % options.replicate:
             raise ConfigError(
-                f"dtensor.replicate: {options.replicate} does not divide the {replicas} data-parallel rank(s)."
+                f"dtensor.replicate: {options.replicate} does not divide the {dims.data} data-parallel rank(s)."
             )
         text = self.pretrained.text_config
         heads, kv_heads = (getattr(text, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
-        if any(isinstance(count, int) and count % parallel.tensor for count in (heads, kv_heads)):
-            raise ConfigError(
-                f"parallel.tensor: {parallel.tensor} does not divide the model's {heads} attention heads "
-                f"and {kv_heads or heads} key-value heads."
-            )
-        if options.lora is not None:
-            lora.peft_config(options.lora, self.pretrained.name)
-            if parallel.tensor > 1:
-                raise ConfigError("dtensor.lora works with data and context parallelism, but not with parallel.tensor.")
+        dims.require_divides("tensor", {"attention heads": heads, "key-value heads": kv_heads})
+        if self.config.lora is not None:
+            lora.peft_config(self.config.lora, self.pretrained.name)
+            dims.refuse("tensor", "LoRA works only with data and context parallelism")
 
     def save_adapter(self, path: StrPath) -> None:
         """Write the LoRA adapters alone, as a folder that peft loads."""
-        options = self.config.section("dtensor", DTensorConfig).lora
+        options = self.config.lora
         if options is None:
-            raise ConfigError("This policy has no adapters to save: dtensor.lora is not set.")
+            raise ConfigError("This policy has no adapters to save: lora is not set.")
         answers = self.workers.call(_adapter_shards)
         tensors: dict[str, torch.Tensor] = {}
         for shard in (shard for _, shards in answers for shard in shards):

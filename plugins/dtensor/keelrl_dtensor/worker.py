@@ -11,25 +11,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from keelrl.errors import ConfigError
-from keelrl.toolkit.attention import Attention
-from keelrl.toolkit.context_parallel import PackPart
-from keelrl.toolkit.decoding import Decoder, TreeDecoder
-from keelrl.toolkit.logprobs import Scores, score_targets
+from keelrl import ConfigError
+from keelrl.toolkit.attention import Attention, PrefixKeys
+from keelrl.toolkit.cpu import tuned_linears
+from keelrl.toolkit.generation import Decoder, TreeDecoder
 from keelrl.toolkit.packing import Pack
-from keelrl.toolkit.shards import Moment, Shard
-from keelrl.toolkit.stems import StemKeys
-from keelrl.toolkit.transforms import LinearLayer
-from keelrl.toolkit.worker import Pass, Placement, PolicyWorker, micro_batch_limits
+from keelrl.toolkit.parallel import Moment, Shard
+from keelrl.toolkit.worker import (
+    LinearLayer,
+    PackPart,
+    Pass,
+    Placement,
+    PolicyWorker,
+    Scores,
+    micro_batch_limits,
+    score_targets,
+)
 from keelrl_dtensor.assembly import assemble
 from keelrl_dtensor.config import DTensorConfig
-from keelrl_dtensor.cpu_linears import tuned_linears
-from keelrl_dtensor.experts import experts_cast
-from keelrl_dtensor.mesh import Mesh, gathered, reshard
-from keelrl_dtensor.optimizer import Optimizer
-from keelrl_dtensor.plain_decoder import PlainDecoder
-from keelrl_dtensor.probe import choose_route
-from keelrl_dtensor.refit import DTensorCheckpointEngineSendMixin
+from keelrl_dtensor.model.experts import experts_cast
+from keelrl_dtensor.model.plain_decoder import PlainDecoder
+from keelrl_dtensor.model.probe import choose_route
+from keelrl_dtensor.parallel.mesh import Mesh, gathered, reshard
+from keelrl_dtensor.weights.optimizer import Optimizer
+from keelrl_dtensor.weights.refit import DTensorCheckpointEngineSendMixin
 
 LOGGER = logging.getLogger("keelrl.dtensor")
 
@@ -48,7 +53,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             replica=self.mesh.replica,
             reports=self.mesh.leads_replica,
             packs_rows=self.route.obstacle is None,
-            keeps_stems=self.route.numbers_layers,
+            keeps_prefixes=self.route.numbers_layers,
             frozen_weights=self.parts.adapters is not None,
         )
 
@@ -61,16 +66,14 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
                 columns = weight.cut.runs[0] if weight.cut and weight.cut.dim == 1 else range(weight.tensor.shape[1])
                 yield LinearLayer(weight.owner, tuple(part.name for part in weight.parts), columns)
 
-    def forward(self, packs: Sequence[Pack], how: Pass, consume: Callable[[int, Scores], Tensor | None]) -> None:
+    def forward(
+        self, packs: Sequence[Pack], pass_options: Pass, loss_for: Callable[[int, Scores], Tensor | None]
+    ) -> None:
         self.optimizer.drop_gradients()
         try:
             with tuned_linears(self.model):
-                for stem, run in groupby(enumerate(packs), key=lambda each: each[1].stem):
-                    with self._computed_once(stem, how) if stem else nullcontext() as stem_keys:
-                        for index, pack in run:
-                            loss = consume(index, self._scores(pack, how, stem_keys))
-                            if how.backward and loss is not None:
-                                loss.backward()
+                for prefix, run in groupby(enumerate(packs), key=lambda each: each[1].shared_prefix):
+                    self._forward_after(prefix, dict(run), pass_options, loss_for)
         finally:
             reshard([self.runner])
 
@@ -139,33 +142,46 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
                 "%s falls back to whole logits: its LM head cannot run apart from the model.", pretrained.name
             )
 
+    def _forward_after(
+        self,
+        prefix: Pack | None,
+        packs: dict[int, Pack],
+        pass_options: Pass,
+        loss_for: Callable[[int, Scores], Tensor | None],
+    ) -> None:
+        with self._computed_once(prefix, pass_options) if prefix else nullcontext() as prefix_keys:
+            for index, pack in packs.items():
+                loss = loss_for(index, self._scores(pack, pass_options, prefix_keys))
+                if pass_options.backward and loss is not None:
+                    loss.backward()
+
     @contextmanager
-    def _computed_once(self, stem: Pack, how: Pass) -> Iterator[StemKeys]:
-        keys = StemKeys(stem)
-        part = PackPart(stem, self.device, self.mesh.context, observe=how.observe, stem_keys=keys)
+    def _computed_once(self, prefix: Pack, pass_options: Pass) -> Iterator[PrefixKeys]:
+        keys = PrefixKeys(prefix)
+        part = PackPart(prefix, self.device, self.mesh.context, observe=pass_options.observe, prefix_keys=keys)
         with self._autocast():
             states = self.runner(partial(self.runner.packed_states, part.tokens, part.positions, part))
         yield keys
-        if how.backward:
+        if pass_options.backward:
             keys.backward(states)
 
-    def _scores(self, pack: Pack, how: Pass, stem_keys: StemKeys | None) -> Scores:
+    def _scores(self, pack: Pack, pass_options: Pass, prefix_keys: PrefixKeys | None) -> Scores:
         with self._autocast():
-            scores: Scores = self.runner(partial(self._score_in_root, pack, how, stem_keys))
+            scores: Scores = self.runner(partial(self._score_in_root, pack, pass_options, prefix_keys))
         return scores
 
-    def _score_in_root(self, pack: Pack, how: Pass, stem_keys: StemKeys | None) -> Scores:
+    def _score_in_root(self, pack: Pack, pass_options: Pass, prefix_keys: PrefixKeys | None) -> Scores:
         score = partial(
             score_targets,
             head=self.runner.head,
             vocabulary=self.parts.vocabulary,
-            temperature=how.temperature,
-            entropy=how.entropy,
+            temperature=pass_options.temperature,
+            entropy=pass_options.entropy,
         )
         if self.route.obstacle is not None:
             states = self.runner.plain_states(pack, self.device, self._separate_passes(pack))
             return score(states[pack.targets.sources], targets=pack.targets)
-        part = PackPart(pack, self.device, self.mesh.context, observe=how.observe, stem_keys=stem_keys)
+        part = PackPart(pack, self.device, self.mesh.context, observe=pass_options.observe, prefix_keys=prefix_keys)
         states = self.runner.packed_states(part.tokens, part.positions, part)
         return part.all_scores(score(states.index_select(0, part.sources), targets=part.targets))
 

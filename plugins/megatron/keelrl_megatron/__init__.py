@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from keelrl_megatron.config import MegatronConfig
     from keelrl_megatron.families.family import Family
     from keelrl_megatron.families.weights import Columns, QueryGroups, Rows, Vocabulary, Whole
-    from keelrl_megatron.setup.configs import GPTConfig, T5Config
+    from keelrl_megatron.model.configs import GPTConfig, T5Config
     from keelrl_megatron.setup.models import _get_model_type, get_model_from_config
     from keelrl_megatron.setup.parallel import _initialize_tp_communicators, _set_random_seed, initialize_distributed
 
@@ -41,7 +41,7 @@ __getattr__ = lazy_exports(
         "MegatronConfig": ".config",
         "MegatronPolicy": ".backend.policy",
         **dict.fromkeys(("Columns", "QueryGroups", "Rows", "Vocabulary", "Whole"), ".families.weights"),
-        **dict.fromkeys(("GPTConfig", "T5Config"), ".setup.configs"),
+        **dict.fromkeys(("GPTConfig", "T5Config"), ".model.configs"),
         **dict.fromkeys(("_get_model_type", "get_model_from_config"), ".setup.models"),
         **dict.fromkeys(
             ("_initialize_tp_communicators", "_set_random_seed", "initialize_distributed"), ".setup.parallel"

@@ -26,7 +26,7 @@ class MegatronConfig:
     """Split AdamW's state and the master weights across data- and context-parallel ranks."""
     overlap_grad_reduce: bool = False
     """Start to reduce gradients across replicas during the last backward pass."""
-    moe_aux_loss_coeff: float = field(default=0.0, validator=non_negative)
+    moe_aux_loss_coeff: float = field(default=0.0, validator=non_negative, metadata={"changes_result": True})
     """The weight of each mixture layer's load-balancing loss. It adds to the gradient, not to the reported loss."""
     transformer_engine: bool = True
     """Use Transformer Engine's linear layers where it and CUDA are present."""

@@ -6,12 +6,12 @@ from keelrl.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from keelrl_modelopt.cache import get_modelopt_checkpoint_dir, symlink_pre_quantized_model
+    from keelrl_modelopt.calibration.data import MAX_OUTPUT_LEN, MAX_SEQ_LEN, _DictDataset, get_tokenizer
+    from keelrl_modelopt.calibration.forward_loop import get_forward_loop_func
+    from keelrl_modelopt.calibration.megatron_models import quantization_layer_spec
+    from keelrl_modelopt.calibration.quantizing import quantize_model
     from keelrl_modelopt.config import ModelOptConfig
-    from keelrl_modelopt.data import MAX_OUTPUT_LEN, MAX_SEQ_LEN, _DictDataset, get_tokenizer
-    from keelrl_modelopt.export import export_quantized
-    from keelrl_modelopt.forward_loop import get_forward_loop_func
-    from keelrl_modelopt.megatron_models import quantization_layer_spec
-    from keelrl_modelopt.quantizing import quantize_model
+    from keelrl_modelopt.ptq.export import export_quantized
 
 __all__ = [
     "MAX_OUTPUT_LEN",
@@ -31,11 +31,11 @@ __getattr__ = lazy_exports(
     __name__,
     {
         **dict.fromkeys(("get_modelopt_checkpoint_dir", "symlink_pre_quantized_model"), ".cache"),
-        **dict.fromkeys(("MAX_OUTPUT_LEN", "MAX_SEQ_LEN", "_DictDataset", "get_tokenizer"), ".data"),
+        **dict.fromkeys(("MAX_OUTPUT_LEN", "MAX_SEQ_LEN", "_DictDataset", "get_tokenizer"), ".calibration.data"),
         "ModelOptConfig": ".config",
-        "export_quantized": ".export",
-        "get_forward_loop_func": ".forward_loop",
-        "quantization_layer_spec": ".megatron_models",
-        "quantize_model": ".quantizing",
+        "export_quantized": ".ptq.export",
+        "get_forward_loop_func": ".calibration.forward_loop",
+        "quantization_layer_spec": ".calibration.megatron_models",
+        "quantize_model": ".calibration.quantizing",
     },
 )

@@ -5,7 +5,7 @@ import os
 import uuid
 from pathlib import Path
 
-from keelrl.errors import CheckpointError
+from keelrl import CheckpointError
 from keelrl.interfaces import StrPath
 
 ITERATION = "iter_0000000"

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import attrs
 
-from keelrl.errors import ConfigError
+from keelrl import ConfigError
 from keelrl.schema import suggest
 from keelrl_modelopt.cache import digest
 from keelrl_modelopt.compat import load_config, mtq

@@ -1,5 +1,8 @@
 """What this plugin offers."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from keelrl import hookimpl
 
 
@@ -10,9 +13,15 @@ def keelrl_config_sections() -> dict[str, str]:
 
 @hookimpl
 def keelrl_model_transforms() -> dict[str, str]:
-    return {"modelopt": "keelrl_modelopt.transform:Quantization"}
+    return {"modelopt": "keelrl_modelopt.qat.transform:Quantization"}
 
 
 @hookimpl
 def keelrl_commands() -> dict[str, str]:
-    return {"quantize": "keelrl_modelopt.command:quantize"}
+    return {"quantize": "keelrl_modelopt.ptq.command:quantize"}
+
+
+@hookimpl
+def keelrl_export_sections(keys: Mapping[str, Any], folder: str) -> dict[str, Any]:
+    """The exported weights are rounded, but only quantizers can round activations."""
+    return {"modelopt": {**keys["modelopt"], "pre_quantized": folder}} if "modelopt" in keys else {}

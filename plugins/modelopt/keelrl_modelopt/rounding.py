@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from keelrl.errors import ConfigError
+from keelrl import ConfigError
 from keelrl.schema import positive
 from keelrl_modelopt import compat
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from keelrl.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from keelrl_train.config import TrainConfig
-    from keelrl_train.environment import Environment, Feedback
+    from keelrl_train.algorithms.losses import DpoLoss, GrpoLoss, SftLoss
+    from keelrl_train.config.loading import load_config
+    from keelrl_train.config.sections import TrainConfig
     from keelrl_train.evaluation import evaluate
-    from keelrl_train.loading import load_config
     from keelrl_train.loop import TrainResult, train
-    from keelrl_train.losses import DpoLoss, GrpoLoss, SftLoss
+    from keelrl_train.rollout.environment import Environment, Feedback
     from keelrl_train.run.signals import Interrupted
 
 __all__ = [
@@ -30,16 +30,16 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
-        "DpoLoss": "keelrl_train.losses",
-        "Environment": "keelrl_train.environment",
-        "Feedback": "keelrl_train.environment",
-        "GrpoLoss": "keelrl_train.losses",
+        "DpoLoss": "keelrl_train.algorithms.losses",
+        "Environment": "keelrl_train.rollout.environment",
+        "Feedback": "keelrl_train.rollout.environment",
+        "GrpoLoss": "keelrl_train.algorithms.losses",
         "Interrupted": "keelrl_train.run.signals",
-        "SftLoss": "keelrl_train.losses",
-        "TrainConfig": "keelrl_train.config",
+        "SftLoss": "keelrl_train.algorithms.losses",
+        "TrainConfig": "keelrl_train.config.sections",
         "TrainResult": "keelrl_train.loop",
         "evaluate": "keelrl_train.evaluation",
-        "load_config": "keelrl_train.loading",
+        "load_config": "keelrl_train.config.loading",
         "train": "keelrl_train.loop",
     },
 )

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from keelrl_train.loading import load_config
+from keelrl_train.config.loading import load_config
 from keelrl_train.run.display import as_text, plain_console, summary
 from keelrl_train.run.signals import Interrupted
 

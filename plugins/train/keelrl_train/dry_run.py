@@ -4,9 +4,9 @@ from itertools import groupby
 
 from rich.text import Text
 
-from keelrl_train.config import TrainConfig
+from keelrl_train.config.sections import TrainConfig
+from keelrl_train.data.rendering import Renderer, Tokens
 from keelrl_train.loop import prepare
-from keelrl_train.rendering import Renderer, Tokens
 from keelrl_train.run.display import as_text, plain_console
 
 

@@ -6,18 +6,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from keelrl import ConfigError
-from keelrl.toolkit.pretrained import Pretrained
-from keelrl_train.config import RewardConfig, TrainConfig
-from keelrl_train.config_file import apply_overrides
-from keelrl_train.dataset import Split, open_splits
-from keelrl_train.episodes import Task
-from keelrl_train.loading import merge, read_keys
-from keelrl_train.measuring import pass_at, play_all
-from keelrl_train.rendering import Renderer
+from keelrl import ConfigError, discovery
+from keelrl.toolkit.hf import Pretrained
+from keelrl_train.config.files import apply_overrides
+from keelrl_train.config.loading import merge, read_keys
+from keelrl_train.config.sections import RewardConfig, TrainConfig
+from keelrl_train.data.dataset import Split, open_splits
+from keelrl_train.data.rendering import Renderer
+from keelrl_train.rollout.episodes import Task
+from keelrl_train.rollout.measuring import pass_at, play_all
 from keelrl_train.run.checkpoints import STATE
 from keelrl_train.run.folder import Record
-from keelrl_train.workers import require_plugins, start_clusters
+from keelrl_train.run.workers import require_plugins, start_clusters
 
 _KEPT_FOR_AN_EXPORT = ("generation", "max_total_sequence_length", "precision", "trust_remote_code")
 
@@ -84,10 +84,10 @@ def _settings(model: str, overrides: Sequence[str]) -> tuple[Mapping[str, Any], 
 
 
 def _exported(policy: Mapping[str, Any], final: str) -> dict[str, Any]:
-    """Return the policy keys of a run's export. Its weights hold any adapters, but cannot round activations."""
+    """Return the policy keys of a run's export. Its weights hold any adapters."""
     keys = {key: policy[key] for key in _KEPT_FOR_AN_EXPORT} | {"model_name": final}
-    if "modelopt" in policy:
-        keys["modelopt"] = {**policy["modelopt"], "pre_quantized": final}
+    for sections in discovery.hooks().keelrl_export_sections(keys=policy, folder=final):
+        keys |= sections
     return keys
 
 

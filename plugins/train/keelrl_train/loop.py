@@ -6,19 +6,19 @@ from typing import Any
 
 import attrs
 
-from keelrl import ConfigError, DataError, ModelError, PluginError, Policy, RefitError, WorkerError
+from keelrl import ConfigError, DataError, ModelError, PluginError, Policy, RefitError, WorkerError, load_backend
 from keelrl_train.algorithms import Algorithm, Inputs, make_algorithm
-from keelrl_train.config import TrainConfig
-from keelrl_train.loading import ConfigSource, load_config
+from keelrl_train.config.loading import ConfigSource, load_config
+from keelrl_train.config.sections import TrainConfig
 from keelrl_train.run.checkpoints import Checkpoints
 from keelrl_train.run.display import Display
 from keelrl_train.run.folder import RunFolder, claim_folder, require_usable
 from keelrl_train.run.journal import Journal
 from keelrl_train.run.recorder import Recorder, Watcher
 from keelrl_train.run.signals import StopRequest, stop_on_signals
+from keelrl_train.run.trackers import open_trackers, require_trackers
+from keelrl_train.run.workers import Clusters, require_plugins, start_clusters
 from keelrl_train.timing import Stopwatch
-from keelrl_train.trackers import open_trackers, require_trackers
-from keelrl_train.workers import Clusters, require_plugins, start_clusters
 
 LOGGER = logging.getLogger("keelrl.train")
 
@@ -94,7 +94,7 @@ def _run_with_restarts(algorithm: Algorithm, folder: RunFolder) -> None:
 def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFolder, trackers: Watcher) -> None:
     config, journal = algorithm.config, Journal(folder.path)
     checkpoints = Checkpoints(folder.checkpoints, config.keep_checkpoints)
-    start = checkpoints.latest()
+    start = checkpoints.latest(load_backend(config.backend).verify_checkpoint)
     algorithm.restore(start.state)
     policy = clusters.start_policy(
         config.steps * algorithm.updates_per_step,
@@ -116,6 +116,6 @@ def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFo
 
 def _export(policy: Policy, config: TrainConfig, folder: RunFolder) -> None:
     policy.export_hf(folder.final)
-    if getattr(config.policy.sections.get(config.backend), "lora", None) and hasattr(policy, "save_adapter"):
+    if config.policy.lora is not None:
         policy.save_adapter(folder.path / "adapter")
     folder.mark_finished(config.steps)

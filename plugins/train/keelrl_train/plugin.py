@@ -14,4 +14,4 @@ def keelrl_commands() -> dict[str, str]:
 
 @keelrl.hookimpl
 def keelrl_rewards() -> dict[str, str]:
-    return {"exact": "keelrl_train.rewards.builtin:exact", "math": "keelrl_train.rewards.builtin:math"}
+    return {"exact": "keelrl_train.rollout.rewards.builtin:exact", "math": "keelrl_train.rollout.rewards.builtin:math"}

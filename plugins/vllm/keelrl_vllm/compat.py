@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from keelrl.errors import ModelError
+from keelrl import ModelError
 
 _FALSE_ALARMS = {
     "vllm.engine.arg_utils": "The global random seed",  # We restore the generators.

@@ -1,6 +1,6 @@
 """The driver's handle on vLLM's workers."""
 
-from keelrl.errors import ConfigError
+from keelrl import ConfigError
 from keelrl.refit import RolloutGenerator, RolloutSetup, RolloutWorker
 from keelrl_vllm.config import VllmConfig
 

@@ -10,13 +10,11 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 
-from keelrl import device
-from keelrl.config import GenerationConfig
+from keelrl import GenerationConfig, RefitError, device
 from keelrl.distributed import DistributedInitConfig, torch_distributed_init
-from keelrl.errors import RefitError
 from keelrl.refit import Manifest, RolloutSetup, RolloutWorker, Slot
 from keelrl.schema import KeyProblem, suggest
-from keelrl.toolkit.sampling import Request, Response, StopRule
+from keelrl.toolkit.generation import Request, Response, StopRule
 from keelrl_vllm import compat
 from keelrl_vllm.config import VllmConfig
 from keelrl_vllm.weights import LiveWeights

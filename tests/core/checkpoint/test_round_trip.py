@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from keelrl import CheckpointError, LocalCluster, PolicyConfig
 from keelrl.toolkit import checkpoint
 from keelrl.toolkit.checkpoint import Progress, saving
-from keelrl.toolkit.transforms import PluginState
+from keelrl.toolkit.checkpoint.source import PluginState
 from tests.core.checkpoint.toys import CONFIG, PARAMETERS, Holder, InProcess, assert_holds, make_state, plugin_state
 
 FOLDER_PAIRS = [("w", "w"), ("w", "w/state/o"), ("w", "o"), ("o/w", "o")]

@@ -8,9 +8,10 @@ import torch
 
 from keelrl import PolicyConfig
 from keelrl.cluster import WorkerGroup
+from keelrl.layout import Box
+from keelrl.toolkit.checkpoint.source import PluginState
 from keelrl.toolkit.clusters import current_rank, hosting
-from keelrl.toolkit.shards import Box, Shard
-from keelrl.toolkit.transforms import PluginState
+from keelrl.toolkit.parallel.shards import Shard
 
 CONFIG = PolicyConfig("toy")
 PARAMETERS = {"model.embed.weight": (37, 8), "model.experts.weight": (3, 5, 7), "model.norm.weight": (5,), "scale": ()}

@@ -5,12 +5,14 @@ docs/checkpoints.md describes the format.
 
 from keelrl.toolkit.checkpoint.export import export_hf
 from keelrl.toolkit.checkpoint.folders import absolute, atomic_folder, disk_errors, remove_stale_staging
-from keelrl.toolkit.checkpoint.hugging_face import load_pretrained, pretrained_shapes
 from keelrl.toolkit.checkpoint.index import Progress
 from keelrl.toolkit.checkpoint.loading import Saved, inspect, read_weights, restore, verify
 from keelrl.toolkit.checkpoint.saving import save, wait_for_save
+from keelrl.toolkit.checkpoint.source import PluginState
+from keelrl.toolkit.hf.weights import load_pretrained, pretrained_shapes
 
 __all__ = [
+    "PluginState",
     "Progress",
     "Saved",
     "absolute",

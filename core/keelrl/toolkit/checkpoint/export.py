@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import attrs
 import torch
@@ -15,14 +14,12 @@ from keelrl.cluster import WorkerGroup
 from keelrl.errors import CheckpointError, KeelError
 from keelrl.toolkit.checkpoint import folders
 from keelrl.toolkit.checkpoint.folders import PathLike, Staging
-from keelrl.toolkit.checkpoint.hugging_face import FILE_INDEX, SINGLE_FILE
-from keelrl.toolkit.checkpoint.index import Table, read_json
+from keelrl.toolkit.checkpoint.index import Table
 from keelrl.toolkit.checkpoint.pieces import PieceReader, write_on_every_rank, write_pieces
+from keelrl.toolkit.checkpoint.source import Checkpointable
 from keelrl.toolkit.checkpoint.tensor_files import Spec, byte_count, write_tensors
-from keelrl.toolkit.shards import Shard
-
-if TYPE_CHECKING:
-    from keelrl.toolkit.worker import PolicyWorker
+from keelrl.toolkit.hf.weights import FILE_INDEX, SINGLE_FILE, read_json
+from keelrl.toolkit.parallel.shards import Shard
 
 MANIFEST = "keelrl_export.json"
 
@@ -54,7 +51,7 @@ def export_hf(
         staging.discard()
 
 
-def _spill(worker: PolicyWorker, rank: int, folder: Path, dtype: torch.dtype | None) -> Table:
+def _spill(worker: Checkpointable, rank: int, folder: Path, dtype: torch.dtype | None) -> Table:
     def shards() -> Iterator[Shard]:
         for shard in worker.export_shards():
             casts = dtype and shard.primary and shard.data.is_floating_point() and not shard.is_buffer

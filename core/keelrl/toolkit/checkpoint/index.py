@@ -14,9 +14,10 @@ import cattrs
 from attrs import field
 
 from keelrl.errors import CheckpointError
+from keelrl.layout import Box
 from keelrl.schema import non_negative
 from keelrl.toolkit.checkpoint.tensor_files import DTYPES
-from keelrl.toolkit.shards import Box
+from keelrl.toolkit.hf.weights import read_json
 
 FORMAT, VERSION = "keelrl-checkpoint", 1
 WEIGHTS_INDEX = "index.json"
@@ -150,18 +151,6 @@ class Index:
 def optimizer_index_name(weights_sha256: str) -> str:
     """Name an optimizer's index after its weights, so that an old and a new one can lie side by side during a save."""
     return f"optimizer-{weights_sha256[:16]}.json"
-
-
-def read_json(path: Path, error_class: type[Exception]) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except OSError as error:
-        raise error_class(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise error_class(f"{path} is damaged: it is not JSON ({error}).") from error
-    if not isinstance(stored, dict):
-        raise error_class(f"{path} is damaged: it is not a JSON object.")
-    return stored
 
 
 def _sha256(plain: dict[str, Any]) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import attrs
 import torch.distributed as dist
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from keelrl.errors import CheckpointError, ModelError
 from keelrl.toolkit.checkpoint.folders import PathLike, absolute
-from keelrl.toolkit.checkpoint.hugging_face import is_pretrained, load_pretrained, pretrained_shapes, read_pretrained
 from keelrl.toolkit.checkpoint.index import (
     OPTIMIZER_FILES,
     PLUGINS,
@@ -25,11 +23,9 @@ from keelrl.toolkit.checkpoint.index import (
     optimizer_index_name,
 )
 from keelrl.toolkit.checkpoint.pieces import PieceReader, check_sizes
-from keelrl.toolkit.shards import MOMENTS, Shard
-from keelrl.toolkit.transforms import PluginState
-
-if TYPE_CHECKING:
-    from keelrl.toolkit.worker import PolicyWorker
+from keelrl.toolkit.checkpoint.source import Checkpointable, PluginState
+from keelrl.toolkit.hf.weights import is_pretrained, load_pretrained, pretrained_shapes, read_pretrained
+from keelrl.toolkit.parallel.shards import MOMENTS, Shard
 
 
 @attrs.frozen(eq=False)
@@ -77,7 +73,7 @@ def verify(path: PathLike) -> None:
             PieceReader(index_path.parent, table).verify()
 
 
-def restore(worker: PolicyWorker, weights_path: PathLike, optimizer_path: PathLike | None = None) -> None:
+def restore(worker: Checkpointable, weights_path: PathLike, optimizer_path: PathLike | None = None) -> None:
     """Fill this rank's weights, and its optimizer if a path is given. Every rank calls this together."""
     folder = absolute(weights_path)
     if _is_hugging_face(folder, optimizer_path):
@@ -147,7 +143,7 @@ def _plugin_states(folder: Path, index: Index) -> dict[str, PluginState]:
     }
 
 
-def _fill(worker: PolicyWorker, reader: PieceReader, shards: Iterable[Shard], what: str) -> None:
+def _fill(worker: Checkpointable, reader: PieceReader, shards: Iterable[Shard], what: str) -> None:
     held: dict[str, list[Shard]] = defaultdict(list)
     for shard in shards:
         held[shard.name].append(shard)
@@ -161,7 +157,7 @@ def _fill(worker: PolicyWorker, reader: PieceReader, shards: Iterable[Shard], wh
         reader.fill(name, parts)
 
 
-def _of_all_ranks(worker: PolicyWorker, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+def _of_all_ranks(worker: Checkpointable, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
     """Return the tensors of the whole model, of which a pipeline stage knows only its own."""
     if worker.world_size == 1:
         return shapes

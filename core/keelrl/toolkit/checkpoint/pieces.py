@@ -13,9 +13,10 @@ from torch import Tensor
 
 from keelrl.cluster import WorkerGroup
 from keelrl.errors import CheckpointError
+from keelrl.layout import Box
 from keelrl.toolkit.checkpoint.index import Piece, StoredFile, StoredTensor, Table
 from keelrl.toolkit.checkpoint.tensor_files import DTYPE_NAMES, DTYPES, header_checksum, raw_bytes, write_tensors
-from keelrl.toolkit.shards import Box, Shard
+from keelrl.toolkit.parallel.shards import Shard
 
 Written = TypeVar("Written")
 

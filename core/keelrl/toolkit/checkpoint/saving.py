@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import attrs
@@ -34,15 +34,13 @@ from keelrl.toolkit.checkpoint.index import (
     optimizer_index_name,
 )
 from keelrl.toolkit.checkpoint.pieces import write_on_every_rank, write_pieces
-from keelrl.toolkit.shards import MOMENTS, Shard
-
-if TYPE_CHECKING:
-    from keelrl.toolkit.worker import PolicyWorker
+from keelrl.toolkit.checkpoint.source import Checkpointable
+from keelrl.toolkit.parallel.shards import MOMENTS, Shard
 
 LOGGER = logging.getLogger(__name__)
 
 _running: WeakKeyDictionary[WorkerGroup, Future[None]] = WeakKeyDictionary()
-_snapshots: WeakKeyDictionary[PolicyWorker, _State] = WeakKeyDictionary()
+_snapshots: WeakKeyDictionary[Checkpointable, _State] = WeakKeyDictionary()
 
 
 def save(
@@ -181,7 +179,7 @@ class _State:
     plugin_values: dict[str, dict[str, Any]]
 
     @classmethod
-    def of(cls, worker: PolicyWorker, rank: int, with_optimizer: bool) -> Self:
+    def of(cls, worker: Checkpointable, rank: int, with_optimizer: bool) -> Self:
         plugins = {name: transform.state() for name, transform in worker.transforms.items()}
         shards = {WEIGHTS: list(worker.master_shards())}
         shards |= {moment: list(worker.moment_shards(moment)) for moment in MOMENTS if with_optimizer}
@@ -200,14 +198,14 @@ def _as_json(plugin: str, values: dict[str, Any]) -> dict[str, Any]:
         raise CheckpointError(f"The state of the plugin {plugin!r} does not fit in JSON: {error}") from error
 
 
-def _take_snapshot(worker: PolicyWorker, rank: int, with_optimizer: bool) -> None:
+def _take_snapshot(worker: Checkpointable, rank: int, with_optimizer: bool) -> None:
     state = _State.of(worker, rank, with_optimizer)
     for shards in state.shards.values():
         shards[:] = [attrs.evolve(shard, data=device.to_host(shard.data)) for shard in shards if shard.primary]
     _snapshots[worker] = state
 
 
-def _write_part(worker: PolicyWorker, rank: int, draft: _Draft, from_snapshot: bool) -> Index:
+def _write_part(worker: Checkpointable, rank: int, draft: _Draft, from_snapshot: bool) -> Index:
     state = _snapshots.pop(worker) if from_snapshot else _State.of(worker, rank, draft.optimizer is not None)
     tables = {
         name: write_pieces(draft.folder_for(name), f"{name}-{rank:05d}", shards.copy)

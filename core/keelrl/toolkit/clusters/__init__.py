@@ -1,5 +1,5 @@
 """The clusters that come with keelrl, and what they share."""
 
-from keelrl.toolkit.clusters.hosting import current_rank
+from keelrl.toolkit.clusters.hosting import current_rank, make_alone
 
-__all__ = ["current_rank"]
+__all__ = ["current_rank", "make_alone"]

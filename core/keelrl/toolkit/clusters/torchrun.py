@@ -12,8 +12,8 @@ from keelrl.cluster import Cluster, Method, WorkerGroup
 from keelrl.distributed import DistributedInitConfig, get_rank_safe, get_world_size_safe, torch_distributed_init
 from keelrl.errors import ConfigError, KeelError, WorkerError
 from keelrl.toolkit.clusters import hosting
+from keelrl.toolkit.clusters.bundles import assign_bundles
 from keelrl.toolkit.clusters.failures import Failure
-from keelrl.toolkit.clusters.layout import assign_bundles
 from keelrl.toolkit.clusters.local import LocalWorkerGroup
 
 Result = TypeVar("Result")

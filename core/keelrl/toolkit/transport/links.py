@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from keelrl.discovery import describe
-from keelrl.errors import RefitError
+from keelrl.errors import RefitError, describe
 from keelrl.toolkit.transport.sockets import Address, Connection, Listener, Message, call
 
 Result = TypeVar("Result")

@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from keelrl import device
+from keelrl import ConfigError, device
 from keelrl.distributed import DistributedInitConfig
-from keelrl.errors import ConfigError
 from keelrl_megatron.setup.parallel import _set_random_seed, destroy_groups, initialize_distributed
 
 

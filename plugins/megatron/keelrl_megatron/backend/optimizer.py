@@ -11,8 +11,8 @@ from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
-from keelrl.config import OptimizerConfig
-from keelrl.toolkit.shards import MOMENTS, Moment, Shard
+from keelrl import OptimizerConfig
+from keelrl.toolkit.parallel import MOMENTS, Moment, Shard
 from keelrl_megatron.backend.parameters import Weight
 
 

@@ -8,8 +8,8 @@ import attrs
 from megatron.core import parallel_state
 from torch import Tensor
 
-from keelrl.errors import ModelError
-from keelrl.toolkit.shards import Shard
+from keelrl import ModelError
+from keelrl.toolkit.parallel import Shard
 from keelrl_megatron.families.family import Family
 from keelrl_megatron.families.weights import Geometry, Piece, Rule
 

@@ -14,10 +14,8 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from keelrl import device
-from keelrl.toolkit.context_parallel import PackPart
-from keelrl.toolkit.logprobs import Scores, score_targets
 from keelrl.toolkit.packing import Pack
-from keelrl.toolkit.worker import Pass
+from keelrl.toolkit.worker import PackPart, Pass, Scores, score_targets
 from keelrl_megatron.compat.pipeline import KnownShapesCommunicator
 from keelrl_megatron.model.router import Router
 
@@ -34,12 +32,12 @@ class Pipeline:
         self._groups = ProcessGroupCollection.use_mpu_process_groups()
         self._sequence_ranks: int = self._config.tensor_model_parallel_size if self._config.sequence_parallel else 1
 
-    def run(self, packs: Sequence[Pack], how: Pass, consume: Consumer) -> None:
+    def run(self, packs: Sequence[Pack], pass_options: Pass, loss_for: Consumer) -> None:
         parts = [
-            PackPart(pack, device.default_device(), self._groups.cp, self._sequence_ranks, how.observe)
+            PackPart(pack, device.default_device(), self._groups.cp, self._sequence_ranks, pass_options.observe)
             for pack in packs
         ]
-        balance = how.backward and self._aux_loss_coeff > 0
+        balance = pass_options.backward and self._aux_loss_coeff > 0
         if balance:
             self._weigh_aux_loss(packs)
 
@@ -53,15 +51,20 @@ class Pipeline:
         def finish(index: int, stage: Any, hidden: Tensor) -> tuple[Tensor, Tensor, None]:
             part = parts[index]
             own = score_targets(
-                hidden[part.sources], stage.head, part.targets, stage.vocabulary, how.temperature, how.entropy
+                hidden[part.sources],
+                stage.head,
+                part.targets,
+                stage.vocabulary,
+                pass_options.temperature,
+                pass_options.entropy,
             )
-            loss = consume(index, part.all_scores(own))
+            loss = loss_for(index, part.all_scores(own))
             return hidden.new_zeros(()) if loss is None else loss, torch.zeros((), dtype=torch.int), None
 
         for chunk in self._chunks:
-            if chunk.training != how.backward:
-                chunk.train(how.backward)
-            if how.backward:
+            if chunk.training != pass_options.backward:
+                chunk.train(pass_options.backward)
+            if pass_options.backward:
                 chunk.zero_grad_buffer()
         get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -70,7 +73,7 @@ class Pipeline:
             num_microbatches=len(parts),
             seq_length=1,  # Unused: each pack has its own.
             micro_batch_size=1,
-            forward_only=not how.backward,
+            forward_only=not pass_options.backward,
             **self._communication(parts),
         )
 

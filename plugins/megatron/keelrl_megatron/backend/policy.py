@@ -1,6 +1,6 @@
 """The driver's side of the Megatron backend."""
 
-from keelrl.toolkit.policy import Policy
+from keelrl import Policy
 from keelrl_megatron.backend import settings
 from keelrl_megatron.backend.worker import MegatronWorker
 
@@ -11,4 +11,4 @@ class MegatronPolicy(Policy):
     worker_class = MegatronWorker
 
     def check_layout(self, world_size: int) -> None:
-        settings.check(self.config, self.pretrained.hf_config)
+        settings.check(self.config, self.pretrained.hf_config, world_size)

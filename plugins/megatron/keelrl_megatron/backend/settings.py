@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from keelrl.config import ParallelConfig, PolicyConfig
-from keelrl.errors import ConfigError
+from keelrl import ConfigError, ParallelConfig, PolicyConfig
+from keelrl.toolkit.parallel import ParallelDims
 from keelrl_megatron.config import MegatronConfig
 from keelrl_megatron.families.family import find_family
 from keelrl_megatron.model.gpt import PackedGPTConfig, PackedLatentGPTConfig
@@ -40,20 +40,18 @@ _ALWAYS: dict[str, Any] = {
 }
 
 
-def check(config: PolicyConfig, hf_config: Any) -> dict[str, Any]:
-    """Return the model's own settings, if it can run at this layout."""
-    if getattr(config.sections.get("dtensor"), "lora", None):
-        raise ConfigError("dtensor.lora: the megatron backend has no LoRA. Use dtensor, or drop the key to train all.")
-    model = find_family(hf_config).translate(hf_config)
-    options = config.section("megatron", MegatronConfig)
-    _check_tensor_parallel(model, config.parallel.tensor, options)
-    _check_experts(model, config.parallel.expert, options)
+def check(config: PolicyConfig, hf_config: Any, world_size: int) -> None:
+    """Refuse a model that cannot run at this layout."""
+    model, options = find_family(hf_config).translate(hf_config), config.section("megatron", MegatronConfig)
+    dims = ParallelDims(config.parallel, world_size)
+    _check_tensor_parallel(model, dims, options)
+    _check_experts(model, dims, options)
     _layers_per_stage(model["num_layers"], config.parallel, options)
-    return model
 
 
 def model_config(config: PolicyConfig, hf_config: Any, dtype: torch.dtype) -> PackedGPTConfig:
-    model, options, parallel = check(config, hf_config), config.section("megatron", MegatronConfig), config.parallel
+    model = find_family(hf_config).translate(hf_config)
+    options, parallel = config.section("megatron", MegatronConfig), config.parallel
     kind = PackedLatentGPTConfig if model.get("multi_latent_attention") else PackedGPTConfig
     return kind(
         **(_ALWAYS | _RECOMPUTE[options.recompute] | model),
@@ -70,11 +68,9 @@ def model_config(config: PolicyConfig, hf_config: Any, dtype: torch.dtype) -> Pa
     )
 
 
-def _check_tensor_parallel(model: dict[str, Any], ranks: int, options: MegatronConfig) -> None:
-    for name, what in _SPLIT_BY_TENSOR_RANKS.items():
-        if (model.get(name) or 0) % ranks:
-            raise ConfigError(f"parallel.tensor is {ranks}, which does not divide the model's {model[name]} {what}.")
-    groups = model["num_query_groups"]
+def _check_tensor_parallel(model: dict[str, Any], dims: ParallelDims, options: MegatronConfig) -> None:
+    dims.require_divides("tensor", {what: model.get(name) for name, what in _SPLIT_BY_TENSOR_RANKS.items()})
+    ranks, groups = dims.sizes.tensor, model["num_query_groups"]
     if groups % ranks and ranks % groups:
         raise ConfigError(f"parallel.tensor is {ranks}, neither a divisor nor a multiple of the {groups} KV heads.")
     needs_it = model.get("num_moe_experts") or model.get("multi_latent_attention")
@@ -82,14 +78,13 @@ def _check_tensor_parallel(model: dict[str, Any], ranks: int, options: MegatronC
         raise ConfigError("megatron.sequence_parallel must stay on for a mixture of experts or latent attention.")
 
 
-def _check_experts(model: dict[str, Any], ranks: int, options: MegatronConfig) -> None:
+def _check_experts(model: dict[str, Any], dims: ParallelDims, options: MegatronConfig) -> None:
     experts = model.get("num_moe_experts")
-    if not experts and ranks > 1:
-        raise ConfigError(f"parallel.expert is {ranks}, but the model has no experts.")
+    if not experts:
+        dims.refuse("expert", "the model has no experts")
     if not experts and options.moe_aux_loss_coeff:
         raise ConfigError("megatron.moe_aux_loss_coeff is set, but the model has no experts.")
-    if experts and experts % ranks:
-        raise ConfigError(f"parallel.expert is {ranks}, which does not divide the model's {experts} experts.")
+    dims.require_divides("expert", {"experts": experts})
 
 
 def _layers_per_stage(layers: int, parallel: ParallelConfig, options: MegatronConfig) -> tuple[int, ...]:

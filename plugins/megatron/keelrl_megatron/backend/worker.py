@@ -9,15 +9,13 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
-from keelrl import device
-from keelrl.config import OptimizerConfig
+from keelrl import OptimizerConfig, device
 from keelrl.refit import ShardSendMixin
 from keelrl.toolkit.checkpoint import load_pretrained
-from keelrl.toolkit.decoding import Decoder, TreeDecoder
+from keelrl.toolkit.generation import Decoder, TreeDecoder
 from keelrl.toolkit.packing import Pack
-from keelrl.toolkit.shards import Moment, Shard
-from keelrl.toolkit.transforms import LinearLayer
-from keelrl.toolkit.worker import Pass, Placement, PolicyWorker, WorkerSetup, micro_batch_limits
+from keelrl.toolkit.parallel import Moment, Shard
+from keelrl.toolkit.worker import LinearLayer, Pass, Placement, PolicyWorker, WorkerSetup, micro_batch_limits
 from keelrl_megatron import compat
 from keelrl_megatron.backend import groups, settings
 from keelrl_megatron.backend.decoding import NextLogits
@@ -86,11 +84,11 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
                 columns = range(pieces[0].offset[1], pieces[0].offset[1] + pieces[0].row_shape[0])
                 yield LinearLayer(module, tuple(dict.fromkeys(piece.name for piece in pieces)), columns)
 
-    def forward(self, packs: Sequence[Pack], how: Pass, consume: Consumer) -> None:
-        if how.backward:
+    def forward(self, packs: Sequence[Pack], pass_options: Pass, loss_for: Consumer) -> None:
+        if pass_options.backward:
             self._stashed_gradients.restore()
         if packs:
-            self._pipeline.run(packs, how, consume)
+            self._pipeline.run(packs, pass_options, loss_for)
 
     def step(self, lr: float) -> float:
         return self._optimizer.step(lr, self.config.max_grad_norm)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from keelrl.toolkit.linear import linear as linear
+from keelrl.toolkit.cpu import linear as linear
 
 
 def _do_nothing(*_args: object, **_kwargs: object) -> None:

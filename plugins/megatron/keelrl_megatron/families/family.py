@@ -7,8 +7,7 @@ from typing import Any
 import attrs
 from transformers import PreTrainedConfig
 
-from keelrl import discovery
-from keelrl.errors import ModelError
+from keelrl import ModelError, discovery
 from keelrl_megatron.families.weights import Rule
 
 HOOK = "keelrl_megatron_families"

@@ -11,7 +11,7 @@ from typing import ClassVar
 import attrs
 from torch import Tensor
 
-from keelrl.toolkit.shards import Shard
+from keelrl.toolkit.parallel import Shard
 
 
 @attrs.frozen(kw_only=True)

@@ -13,7 +13,7 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor, nn
 
 from keelrl.toolkit.attention import Attention, AttentionOptions, Reach
-from keelrl.toolkit.collectives import sum_gradients
+from keelrl.toolkit.parallel import sum_gradients
 
 
 @dataclass(kw_only=True)

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from keelrl import device
 from keelrl.toolkit.attention import Attention
-from keelrl.toolkit.collectives import sum_gradients
-from keelrl.toolkit.linear import linear
-from keelrl.toolkit.logprobs import Vocabulary
+from keelrl.toolkit.cpu import linear
+from keelrl.toolkit.parallel import sum_gradients
+from keelrl.toolkit.worker import Vocabulary
 from keelrl_megatron.model.attention import Step
-from keelrl_megatron.setup.configs import GPTConfig
+from keelrl_megatron.model.configs import GPTConfig
 
 
 class PackedGPTModel(GPTModel):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from torch import nn
 from keelrl import device
 from keelrl.distributed import DistributedInitConfig
 from keelrl_megatron.compat.fsdp import FullySharded
-from keelrl_megatron.setup.configs import ModelConfig, T5Config
+from keelrl_megatron.model.configs import ModelConfig, T5Config
 from keelrl_megatron.setup.parallel import require_groups
 
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
+from keelrl import ConfigError
 from keelrl.distributed import DistributedInitConfig, torch_distributed_init
-from keelrl.errors import ConfigError
 from keelrl_megatron import compat
 
 RankChooser = Callable[[list[int]], list[int]]

@@ -10,11 +10,11 @@ import torch
 
 from keelrl import BatchedDataDict, LossFunction, Policy
 from keelrl.data import pad_rows
-from keelrl.toolkit.pretrained import Pretrained
-from keelrl_train.config import TrainConfig
-from keelrl_train.dataset import Examples, Split, open_splits
-from keelrl_train.episodes import Episode, Task
-from keelrl_train.rendering import Renderer, Tokens
+from keelrl.toolkit.hf import Pretrained
+from keelrl_train.config.sections import TrainConfig
+from keelrl_train.data.dataset import Examples, Split, open_splits
+from keelrl_train.data.rendering import Renderer, Tokens
+from keelrl_train.rollout.episodes import Episode, Task
 from keelrl_train.timing import Stopwatch
 
 Metrics = dict[str, Any]

@@ -13,12 +13,12 @@ import torch
 from keelrl import BatchedDataDict, ConfigError, Policy
 from keelrl.data import pad_rows
 from keelrl_train import seeds
-from keelrl_train.advantages import group_advantages, overlong_penalty
+from keelrl_train.algorithms.advantages import group_advantages, overlong_penalty
 from keelrl_train.algorithms.base import Algorithm, Inputs, Metrics, Preview, StepReport, as_batch, update
-from keelrl_train.episodes import Episode, Generate
-from keelrl_train.losses import GrpoLoss
-from keelrl_train.measuring import held_out_metrics, term_means
-from keelrl_train.rendering import Tokens
+from keelrl_train.algorithms.losses import GrpoLoss
+from keelrl_train.data.rendering import Tokens
+from keelrl_train.rollout.episodes import Episode, Generate
+from keelrl_train.rollout.measuring import held_out_metrics, term_means
 from keelrl_train.timing import Stopwatch
 
 LOGGER = logging.getLogger("keelrl.train")
@@ -110,10 +110,10 @@ class Grpo(Algorithm):
         batch = self._batch(rollout)
         if self.updates_per_step > 1:
             with clock.phase("old_logprobs"):
-                batch["old_logprobs"] = policy.get_logprobs(self._active_only(batch), scored_only=True)["logprobs"]
+                batch["old_logprobs"] = policy.get_scored_logprobs(self._active_only(batch))
         if self.needs_reference:
             with clock.phase("reference"):
-                batch["reference_logprobs"] = policy.get_reference_policy_logprobs(batch, scored_only=True)["logprobs"]
+                batch["reference_logprobs"] = policy.get_scored_logprobs(batch, reference=True)
         with clock.phase("train"):
             metrics, sums = update(policy, batch, self.loss, self.options.updates_per_rollout)
         if tokens := sums.get("computed_tokens"):

@@ -10,10 +10,10 @@ import torch
 
 from keelrl import BatchedDataDict, ConfigError, DataError, LossFunction, Policy
 from keelrl_train.algorithms.base import Algorithm, Inputs, Metrics, Preview, StepReport, as_batch, update
-from keelrl_train.dataset import Examples, Row, Split, cell, require_length
-from keelrl_train.losses import DpoLoss, SftLoss
-from keelrl_train.measuring import ROWS_AT_ONCE, held_out_metrics
-from keelrl_train.rendering import Tokens, as_messages, shared_length
+from keelrl_train.algorithms.losses import DpoLoss, SftLoss
+from keelrl_train.data.dataset import Examples, Row, Split, cell, require_length
+from keelrl_train.data.rendering import Tokens, as_messages, shared_length
+from keelrl_train.rollout.measuring import ROWS_AT_ONCE, held_out_metrics
 from keelrl_train.timing import Stopwatch
 
 Example = tuple[Tokens, ...]
@@ -153,9 +153,9 @@ class Dpo(Supervised):
     def batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
         batch = as_batch([tokens for pair in examples for tokens in pair])
         batch["unit_id"], batch["chosen"] = torch.arange(batch.size) // 2, torch.arange(batch.size) % 2 == 0
+        temperature = None if self.config.policy.generation.temperature == 1 else 1.0
         with clock.phase("reference"):
-            reference = policy.get_reference_policy_logprobs(batch, temperature=1.0, scored_only=True)
-        batch["reference_logprobs"] = reference["logprobs"]
+            batch["reference_logprobs"] = policy.get_scored_logprobs(batch, reference=True, temperature=temperature)
         return batch
 
     def weight(self, batch: BatchedDataDict[Any]) -> int:

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ class Checkpoints:
         self.keep = keep
         self._saving: Future[None] | None = None
 
-    def latest(self) -> Start:
+    def latest(self, verify: Callable[[Path], None]) -> Start:
         """Return the newest sound checkpoint, and set aside any damaged ones after it."""
         checkpoint.remove_stale_staging(self.folder)
         for leftover in self.folder.glob(f"{_SCRATCH}*"):
@@ -49,6 +49,7 @@ class Checkpoints:
         for folder in reversed(self._saved()):
             try:
                 start = _read(folder)
+                verify(folder)
             except CheckpointError as error:
                 damaged[folder] = error
                 continue
@@ -67,7 +68,7 @@ class Checkpoints:
         """Copy the policy's state to host memory, and return while it is being written."""
         self.wait()
         draft = self._scratch(f"step-{step:06d}")
-        written = policy.save_checkpoint(draft, draft, background=True)
+        written = policy.start_checkpoint(draft, draft)
         thread = ThreadPoolExecutor(1, thread_name_prefix="keelrl-checkpoint")
         self._saving = thread.submit(self._commit, written, draft, {"step": step, "state": state})
         thread.shutdown(wait=False)
@@ -109,8 +110,6 @@ def _read(folder: Path) -> Start:
             raise ValueError("its checksum does not match")
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{folder / STATE} is damaged: {error}.") from error
-    checkpoint.inspect(folder, folder)
-    checkpoint.verify(folder)
     return Start(content["step"], folder, content["state"])
 
 

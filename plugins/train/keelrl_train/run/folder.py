@@ -15,8 +15,8 @@ import attrs
 from keelrl import ConfigError
 from keelrl.schema import unstructure
 from keelrl.toolkit.checkpoint import disk_errors
-from keelrl_train.config import FAMILY, TrainConfig
-from keelrl_train.dataset import Split
+from keelrl_train.config.sections import FAMILY, TrainConfig
+from keelrl_train.data.dataset import Split
 from keelrl_train.user_code import spec_of
 
 LOGGER = logging.getLogger("keelrl.train")

@@ -11,9 +11,9 @@ from keelrl import discovery
 from keelrl.cluster import Cluster
 from keelrl.errors import ConfigError, WorkerError
 from keelrl.schema import structure
-from keelrl.toolkit.clusters.layout import assign_bundles
+from keelrl.toolkit.clusters.bundles import assign_bundles
 from keelrl.toolkit.clusters.ray import session
-from keelrl.toolkit.clusters.ray.crew import Crew
+from keelrl.toolkit.clusters.ray.actors import ActorGroup
 from keelrl.toolkit.clusters.ray.group import RayWorkerGroup
 from keelrl.toolkit.clusters.ray.host import Surroundings
 from keelrl.toolkit.clusters.ray.placement import Reservation
@@ -75,13 +75,13 @@ class RayVirtualCluster(Cluster):
         if not bundles or len(set(bundles)) < len(bundles) or not set(bundles) <= set(self.bundles()):
             raise ConfigError(f"bundles must be distinct numbers from 0 to {self.world_size() - 1}, not {bundles}.")
         reservation = self._reserve()
-        crew = Crew(name_prefix, [reservation.actor_options(bundle) for bundle in bundles])
-        group = RayWorkerGroup(crew, self, timeout)
+        actor_group = ActorGroup(name_prefix, [reservation.actor_options(bundle) for bundle in bundles])
+        group = RayWorkerGroup(actor_group, self, timeout)
         try:
-            self._settle(crew, reservation, bundles)
+            self._settle(actor_group, reservation, bundles)
             group.build(make_worker, discovery.registered_plugins(), max(timeout, _LAUNCH_SECONDS))
         except BaseException:
-            crew.end(WorkerError(f"The workers of {name_prefix} did not start."))
+            actor_group.end(WorkerError(f"The workers of {name_prefix} did not start."))
             raise
         self._groups.add(group)
         return group
@@ -105,13 +105,13 @@ class RayVirtualCluster(Cluster):
             self._release = weakref.finalize(self, self._reservation.release)
         return self._reservation
 
-    def _settle(self, crew: Crew, reservation: Reservation, bundles: list[int]) -> None:
+    def _settle(self, actor_group: ActorGroup, reservation: Reservation, bundles: list[int]) -> None:
         """Give each actor torchrun's variables, and the driver's surroundings."""
-        places = crew.collect(crew.send("locate", [()] * len(bundles)), _LAUNCH_SECONDS)
+        places = actor_group.collect(actor_group.send("locate", [()] * len(bundles)), _LAUNCH_SECONDS)
         _, master_address, master_port = places[0]
         shared = {"WORLD_SIZE": len(bundles), "MASTER_ADDR": master_address, "MASTER_PORT": master_port}
         if session.is_private():
-            crew.adopt([pid for pid, _, _ in places])
+            actor_group.adopt([pid for pid, _, _ in places])
             shared = {name: text for name, text in os.environ.items() if not name.startswith(_NOT_INHERITED)} | shared
         if not reservation.use_gpus:
             shared["CUDA_VISIBLE_DEVICES"] = ""
@@ -125,7 +125,7 @@ class RayVirtualCluster(Cluster):
                 "OMP_NUM_THREADS": self._threads or os.environ.get("OMP_NUM_THREADS") or threads[bundle],
             }
             surroundings.append((_surroundings({name: str(value) for name, value in variables.items()}),))
-        crew.collect(crew.send("settle", surroundings), _LAUNCH_SECONDS)
+        actor_group.collect(actor_group.send("settle", surroundings), _LAUNCH_SECONDS)
 
 
 def _surroundings(environment: dict[str, str]) -> Surroundings:

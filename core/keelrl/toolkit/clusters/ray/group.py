@@ -10,15 +10,15 @@ from keelrl.cluster import Method, WorkerGroup
 from keelrl.errors import ConfigError, KeelError, WorkerError
 from keelrl.toolkit.clusters import hosting
 from keelrl.toolkit.clusters.ray import wire
-from keelrl.toolkit.clusters.ray.crew import Crew
+from keelrl.toolkit.clusters.ray.actors import ActorGroup
 
 _CLOSE_SECONDS = 10.0
 
 
 class RayWorkerGroup(WorkerGroup):
-    def __init__(self, crew: Crew, cluster: object, timeout: float, lane: str = "main") -> None:
-        self.size = len(crew.actors)
-        self._crew, self._timeout, self._lane = crew, timeout, lane
+    def __init__(self, actor_group: ActorGroup, cluster: object, timeout: float, lane: str = "main") -> None:
+        self.size = len(actor_group.actors)
+        self._actor_group, self._timeout, self._lane = actor_group, timeout, lane
         self._cluster = cluster  # Its bundles are given back once nothing refers to it.
         self._last_submitted: list[Future[list[Any]]] = []
         self._sending = threading.Lock()
@@ -42,7 +42,7 @@ class RayWorkerGroup(WorkerGroup):
                 except Exception as error:
                     future.set_exception(error)
 
-        threading.Thread(target=run, name=f"keelrl-{self._crew.name}", daemon=True).start()
+        threading.Thread(target=run, name=f"keelrl-{self._actor_group.name}", daemon=True).start()
         return future
 
     def call_each(self, method: Method, kwargs_per_rank: Sequence[Mapping[str, Any]]) -> list[Any]:
@@ -51,26 +51,28 @@ class RayWorkerGroup(WorkerGroup):
         return self._exchange("run", parcels, self._timeout)
 
     def aside(self) -> WorkerGroup:
-        return RayWorkerGroup(self._crew, self._cluster, self._timeout, "aside")
+        return RayWorkerGroup(self._actor_group, self._cluster, self._timeout, "aside")
 
     def shutdown(self) -> None:
         try:
             with suppress(WorkerError):
-                self._crew.require_alive()
+                self._actor_group.require_alive()
                 self._exchange("run", self._pack_calls(hosting.close, [{}] * self.size), _CLOSE_SECONDS)
         finally:
-            self._crew.end(WorkerError(f"The workers of {self._crew.name} have been shut down."))
+            self._actor_group.end(WorkerError(f"The workers of {self._actor_group.name} have been shut down."))
 
     def _exchange(self, method: str, parcels: Sequence[wire.Parcel], timeout: float) -> list[Any]:
         thread = None if self._lane == "main" else self._lane
         with self._sending:  # Calls from two threads must reach every rank in the same order.
-            refs = self._crew.send(method, [(parcel, self._lane) for parcel in parcels], thread)
-        return [reply.outcome.open() for reply in self._crew.collect(refs, timeout, self._lane)]
+            refs = self._actor_group.send(method, [(parcel, self._lane) for parcel in parcels], thread)
+        return [reply.outcome.open() for reply in self._actor_group.collect(refs, timeout, self._lane)]
 
     def _pack_calls(self, method: Method, kwargs_per_rank: Sequence[Mapping[str, Any]]) -> list[wire.Parcel]:
-        self._crew.require_alive()
+        self._actor_group.require_alive()
         if len(kwargs_per_rank) != self.size:
-            raise ConfigError(f"{self._crew.name} has {self.size} ranks, but got arguments for {len(kwargs_per_rank)}.")
+            raise ConfigError(
+                f"{self._actor_group.name} has {self.size} ranks, but got arguments for {len(kwargs_per_rank)}."
+            )
         what = f"An argument of {getattr(method, '__name__', method)}"
         distinct = {id(kwargs): kwargs for kwargs in kwargs_per_rank}
         parcels = {key: self._pack((method, dict(kwargs)), what) for key, kwargs in distinct.items()}
@@ -78,8 +80,8 @@ class RayWorkerGroup(WorkerGroup):
 
     def _pack(self, value: Any, what: str) -> wire.Parcel:
         try:
-            return wire.pack(value, self._crew.can_import)
+            return wire.pack(value, self._actor_group.can_import)
         except KeelError:
             raise
         except Exception as error:
-            raise ConfigError(f"{what} cannot be sent to the workers of {self._crew.name}: {error}") from error
+            raise ConfigError(f"{what} cannot be sent to the workers of {self._actor_group.name}: {error}") from error

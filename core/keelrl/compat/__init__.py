@@ -1,0 +1,55 @@
+"""Keep the released names in `table` working. Importing `keelrl` makes the moved modules importable."""
+
+import functools
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec, PathFinder
+from operator import attrgetter
+from types import ModuleType
+from typing import Any, TypeVar
+
+from keelrl.compat.table import MEMBERS, MODULES, NAMES
+
+Class = TypeVar("Class", bound=type)
+
+
+def moved_names(module: str) -> Callable[[str], Any]:
+    """Return a `__getattr__` that finds the released names of `module` where they now are."""
+
+    def get(name: str) -> Any:
+        # The import system asks for a submodule before it imports it.
+        is_submodule = f"{module}.{name}" in MODULES or PathFinder.find_spec(name, sys.modules[module].__path__)
+        if not name.startswith("__") and not is_submodule:
+            for home in map(import_module, MODULES.get(module, "").split()):
+                if hasattr(home, NAMES.get(name, name)):
+                    return getattr(home, NAMES.get(name, name))
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return get
+
+
+def renamed_members(cls: Class) -> Class:
+    """Give a class its released attributes and constructor keywords."""
+    renamed, construct = MEMBERS[cls.__name__], vars(cls)["__init__"]
+
+    @functools.wraps(construct)
+    def init(self: object, *args: Any, **keywords: Any) -> None:
+        construct(self, *args, **{renamed.get(key, key): value for key, value in keywords.items()})
+
+    aliases = {old: property(attrgetter(new)) for old, new in renamed.items() if hasattr(cls, new)}
+    for name, member in {"__init__": init, **aliases}.items():
+        setattr(cls, name, member)
+    return cls
+
+
+class _MovedModules(Loader):
+    def find_spec(self, name: str, *_search: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in MODULES else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = moved_names(module.__name__)
+
+
+sys.meta_path.append(_MovedModules())  # Last, so that a module that exists is never hidden.

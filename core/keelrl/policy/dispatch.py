@@ -1,0 +1,70 @@
+"""Deal work to a policy's replicas, and collect one answer from each."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from keelrl.cluster import WorkerGroup
+from keelrl.config import GenerationConfig, PolicyConfig
+from keelrl.toolkit.generation.requests import deal_requests
+from keelrl.toolkit.generation.sampling import Request, Response
+from keelrl.toolkit.packing.batching import Data, rows_to_forward, unit_ids
+from keelrl.toolkit.packing.planner import MicroBatch, plan
+from keelrl.toolkit.worker import passes
+from keelrl.toolkit.worker.base import Placement, micro_batch_limits
+
+
+@attrs.frozen
+class Replicas:
+    """A worker group seen as data-parallel replicas."""
+
+    workers: WorkerGroup
+    placements: Sequence[Placement]
+    config: PolicyConfig
+
+    def __len__(self) -> int:
+        return sum(placement.reports for placement in self.placements)
+
+    def plan(self, batch: Data, max_rows: int | None) -> list[list[MicroBatch]]:
+        """Plan equally many micro-batches for each replica, some perhaps empty, since ranks run them in lockstep."""
+        placement = self.placements[0]
+        rows = rows_to_forward(batch, trim=placement.packs_rows)
+        limits = micro_batch_limits(self.config, placement, max_rows, longest=max(map(len, rows), default=0))
+        shares = plan(rows, limits, len(self), unit_ids(batch))
+        count = math.ceil(max(1, *map(len, shares)) / placement.pass_multiple) * placement.pass_multiple
+        return [share + [[]] * (count - len(share)) for share in shares]
+
+    def run(
+        self, function: Callable[..., Any], batch: Data, shares: list[list[MicroBatch]], **common: Any
+    ) -> list[Any]:
+        """Give each replica its micro-batches, and return every rank's answer."""
+        batches = [[batch.select_indices(rows) for rows in share] for share in shares]
+        return self.workers.call_each(function, [{"batches": batches[p.replica], **common} for p in self.placements])
+
+    def reported(self, answers: Sequence[Any]) -> list[Any]:
+        """Pick each replica's answer from every rank's."""
+        by_replica = {p.replica: answer for p, answer in zip(self.placements, answers, strict=True) if p.reports}
+        return [by_replica[replica] for replica in range(len(self))]
+
+    def score(self, batch: Data, max_rows: int | None, temperature: float, reference: bool) -> Tensor:
+        shares = self.plan(batch, max_rows)
+        answers = self.reported(self.run(passes.score, batch, shares, temperature=temperature, reference=reference))
+        logprobs = torch.zeros(batch["input_ids"].shape, dtype=torch.float32)
+        for share, answer in zip(shares, answers, strict=True):
+            for rows, values in zip(share, answer, strict=True):
+                logprobs[rows] = values
+        return logprobs
+
+    def generate(
+        self, requests: Sequence[Request], options: GenerationConfig, greedy: bool, tokenizer: Any
+    ) -> list[Response]:
+        shares = deal_requests(requests, len(self))
+        common = {"options": options, "greedy": greedy, "tokenizer": tokenizer if options.stop_strings else None}
+        arguments = [{"requests": [requests[row] for row in shares[p.replica]], **common} for p in self.placements]
+        answers = self.reported(self.workers.call_each(passes.generate, arguments))
+        by_row = {row: each for pair in zip(shares, answers, strict=True) for row, each in zip(*pair, strict=True)}
+        return [by_row[row] for row in range(len(requests))]

@@ -1,0 +1,341 @@
+"""The driver's side of every backend."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from inspect import signature
+from typing import Any, ClassVar, Self
+
+import torch
+
+from keelrl import device, discovery
+from keelrl.cluster import Cluster, WorkerGroup
+from keelrl.config import PolicyConfig
+from keelrl.data import BatchedDataDict, GenerationOutputSpec
+from keelrl.errors import ConfigError, DataError, WorkerError
+from keelrl.interfaces import Batch, GenerationInterface, LossFunction, PolicyInterface, StrPath
+from keelrl.policy import sharing, startup
+from keelrl.policy.dispatch import Replicas
+from keelrl.policy.exported import ExportedGenerator
+from keelrl.policy.kv_scales import calibrate_kv_scales
+from keelrl.policy.model_files import ModelFiles
+from keelrl.policy.separate import SeparateGenerator
+from keelrl.policy.training import TrainingCall, step_meter
+from keelrl.refit.generator import RolloutGenerator
+from keelrl.refit.mixins import ShardSendMixin
+from keelrl.refit.synchronizer import RefitReport
+from keelrl.schema import structure
+from keelrl.toolkit import checkpoint
+from keelrl.toolkit.clusters.local import LocalCluster
+from keelrl.toolkit.generation.requests import assemble, make_requests, pad_id, resolve_options, with_seeds
+from keelrl.toolkit.hf.pretrained import Pretrained
+from keelrl.toolkit.packing import batching
+from keelrl.toolkit.packing.batching import Data
+from keelrl.toolkit.worker import passes
+from keelrl.toolkit.worker.base import Pass, PolicyWorker, WorkerSetup
+
+
+class Policy(PolicyInterface, GenerationInterface):
+    """A model on a cluster's workers. A backend subclasses this and names its `worker_class`."""
+
+    worker_class: ClassVar[type[PolicyWorker]]
+
+    def __init__(
+        self,
+        cluster: Cluster | None,
+        config: PolicyConfig | Mapping[str, Any],
+        tokenizer: Any = None,
+        name_prefix: str = "hf_policy",
+        workers_per_node: int | Sequence[int] | None = None,
+        init_optimizer: bool = True,
+        weights_path: StrPath | None = None,
+        optimizer_path: StrPath | None = None,
+        init_reference_model: bool = True,
+        generation_cluster: Cluster | None = None,
+        example_rows: Iterable[Sequence[int]] = (),
+    ) -> None:
+        self.config = structure(config, PolicyConfig)
+        self.cluster = cluster or LocalCluster()
+        self.pretrained = Pretrained.open(self.config)
+        self.tokenizer = self.pretrained.load_tokenizer() if tokenizer is None else tokenizer
+        self.max_length = self.pretrained.max_length
+        self.weights_version = 0
+        """Rises whenever the weights change."""
+        self.weights_lock = threading.RLock()
+        """Held while the weights change, trade places with the reference's, or are read by a refit or a save."""
+        self._workers_per_node = workers_per_node
+        self._setup = WorkerSetup(
+            config=self.config,
+            pretrained=self.pretrained,
+            init_optimizer=init_optimizer,
+            init_reference_model=init_reference_model,
+        )
+        bundles = [bundle for group in self._get_tied_worker_bundle_indices(self.cluster) for bundle in group]
+        if optimizer_path is not None and (weights_path is None or not init_optimizer):
+            raise ConfigError("optimizer_path needs the weights_path that was saved with it, and init_optimizer=True.")
+        startup.check_backend(self.config, type(self))
+        self.check_layout(len(bundles))
+        startup.check_config(self.config, self.pretrained, self.tokenizer)
+        self.pretrained.check_weights()  # One download, rather than one for each rank.
+        weights, moments = (None if at is None else checkpoint.absolute(at) for at in (weights_path, optimizer_path))
+        saved = checkpoint.Saved() if weights is None else checkpoint.inspect(weights, moments)
+        # Kept apart, since one thread may generate while another trains.
+        self._optimizer_steps, self._generate_calls = saved.progress.optimizer_steps, saved.progress.generate_calls
+
+        make_worker, timeout = partial(self.worker_class, self._setup), self.config.worker_timeout_seconds
+        self.workers = self.cluster.start_workers(
+            make_worker, name_prefix=name_prefix, bundles=bundles, timeout=timeout
+        )
+        self._generator: SeparateGenerator | None = None
+        self._plain_generator: ExportedGenerator | None = None
+        self._finalizer = weakref.finalize(self, _end, self.workers)
+        try:
+            states = startup.prepare_transforms(self.workers, self.config, saved, weights, example_rows)
+            placements = self.workers.call(passes.start, saved=states, weights_path=weights, optimizer_path=moments)
+            self._replicas = Replicas(self.workers, placements, self.config)
+            self._meter = step_meter(self._replicas, self.pretrained.hf_config)
+            if self.config.generation.backend is not None:
+                self._start_generator(self.config.generation.backend, generation_cluster or self.cluster)
+        except BaseException:
+            self.shutdown()
+            raise
+
+    @classmethod
+    def from_pretrained(cls, model_name: StrPath, cluster: Cluster | None = None, **keys: Any) -> Self:
+        """Build a policy from config keys and the constructor's keywords."""
+        keywords = {
+            name: keys.pop(name) for name in list(keys) if name in signature(cls).parameters and name != "config"
+        }
+        return cls(cluster, {"model_name": model_name, **keys}, **keywords)
+
+    def check_layout(self, world_size: int) -> None:
+        """Refuse, before any worker starts, a config that this backend cannot run on `world_size` ranks."""
+
+    @property
+    def optimizer_steps(self) -> int:
+        """The steps taken so far, with those of the checkpoint that the optimizer came from."""
+        return self._optimizer_steps
+
+    def get_logprobs(self, data: Batch, temperature: float | None = None, scored_only: bool = False) -> Data:
+        """See `PolicyInterface`. With `scored_only`, what the batch's masks leave out is 0 and is not computed."""
+        return BatchedDataDict(logprobs=self._score(data, None, temperature, scored_only, reference=False))
+
+    def get_reference_policy_logprobs(
+        self,
+        data: Batch,
+        micro_batch_size: int | None = None,
+        temperature: float | None = None,
+        scored_only: bool = False,
+    ) -> Data:
+        if not self._setup.init_reference_model:
+            raise ConfigError("This policy has no reference model: it was built with init_reference_model=False.")
+        logprobs = self._score(data, micro_batch_size, temperature, scored_only, reference=True)
+        return BatchedDataDict(reference_logprobs=logprobs, logprobs=logprobs)
+
+    def get_scored_logprobs(
+        self, data: Batch, reference: bool = False, temperature: float | None = None
+    ) -> torch.Tensor:
+        score = self.get_reference_policy_logprobs if reference else self.get_logprobs
+        logprobs: torch.Tensor = score(data, temperature=temperature, scored_only=True)["logprobs"]
+        return logprobs
+
+    def train(
+        self,
+        data: Batch,
+        loss_fn: LossFunction,
+        eval_mode: bool = False,
+        gbs: int | None = None,
+        mbs: int | None = None,
+    ) -> dict[str, Any]:
+        if not eval_mode and not self._setup.init_optimizer:
+            raise ConfigError("This policy cannot take a step: it was built with init_optimizer=False.")
+        if not callable(loss_fn):
+            raise ConfigError(f"loss_fn must be a function, not {loss_fn!r:.80}.")
+        gbs, mbs = _count("gbs", gbs), _count("mbs", mbs)
+        batch = batching.with_masks(self._checked(data))
+        if batch.size == 0:
+            raise DataError("There is nothing to train on: the batch has no rows.")
+        pass_options = Pass(
+            temperature=self._temperature(getattr(loss_fn, "temperature", None)),
+            entropy=getattr(loss_fn, "needs_entropy", False),
+            backward=not eval_mode,
+        )
+        self.finish_generation()
+        call = TrainingCall(self._replicas, loss_fn, pass_options, mbs or self.config.train_micro_batch_size)
+        for rows in batching.global_batches(batch, gbs or self.config.train_global_batch_size or batch.size):
+            with self.weights_lock:
+                if call.step(rows, lr=self.config.optimizer.lr * self.config.scheduler.factor(self.optimizer_steps)):
+                    self.weights_version += 1
+                    self._optimizer_steps += 1
+        return call.results(self._meter, batch["input_lengths"].tolist())
+
+    def generate(
+        self, data: Batch, greedy: bool = False, *, allow_stale: bool = False, **overrides: Any
+    ) -> BatchedDataDict[GenerationOutputSpec]:
+        """See `GenerationInterface`. `overrides` replace sampling keys of the `generation` section for this call.
+
+        With `allow_stale`, a separate generator keeps the version that it has, and does not wait for `train`.
+        """
+        options = resolve_options(self.config.generation, overrides, self.pretrained, self.tokenizer)
+        prompts = with_seeds(self._checked(data), self.config.seed, self._generate_calls)
+        if not greedy and "seeds" not in data:
+            self._generate_calls += 1
+        if self._generator is not None:
+            return self._generator.generate(prompts, options, greedy, allow_stale)
+        if self._plain_generator is not None:
+            if not allow_stale or self._plain_generator.version is None:
+                self.refit()
+            return self._plain_generator.generate(prompts, greedy, **overrides)
+        requests = make_requests(prompts, options, self.max_length)
+        responses = self._replicas.generate(requests, options, greedy, self.tokenizer)
+        return assemble(requests, responses, pad_id(self.tokenizer, self.pretrained))
+
+    @property
+    def generator(self) -> RolloutGenerator:
+        """The separate generator, which generates from whichever `version` it was last sent."""
+        return self._separate_generator().generator
+
+    def refit(self, kv_scales: Mapping[str, float] | None = None) -> RefitReport | None:
+        """Send the weights to the separate generator now. There is no report if they go by way of an export."""
+        if self._plain_generator is None or kv_scales:
+            return self._separate_generator().refit(kv_scales)
+        with self.weights_lock:
+            self._plain_generator.refit(self, self.weights_version)
+        return None
+
+    def calibrate_kv_scales(self, data: Batch, margin: float = 1.0) -> dict[str, float]:
+        """Return the `kv_scales` of a refit that fit this batch's queries, keys and values into FP8."""
+        _require_positive(margin=margin)
+        self.finish_generation()
+        return calibrate_kv_scales(self._replicas, self._checked(data), margin)
+
+    def prepare_for_training(self, *args: Any, **kwargs: Any) -> None:
+        self.finish_generation()
+        self.workers.call("place", model=True, optimizer=True)
+
+    def prepare_for_lp_inference(self, *args: Any, **kwargs: Any) -> None:
+        self.finish_generation()
+        self.workers.call("place", model=True)
+
+    def prepare_for_generation(self, *args: Any, **kwargs: Any) -> None:
+        if self._generator is None:
+            self.workers.call("place", model=True)
+
+    def finish_generation(self, *args: Any, **kwargs: Any) -> None:
+        if generator := self._generator or self._plain_generator:
+            generator.sleep()
+
+    def offload_before_refit(self) -> None:
+        self.workers.call(passes.offload, model_too=False)
+
+    def offload_after_refit(self) -> None:
+        if self._generator is not None:
+            self._generator.release_policy_memory()
+        self.workers.call(passes.offload, model_too=True)
+
+    def prepare_weights_for_ipc(self) -> Any:
+        """Return each weight's name, with its shape and dtype."""
+        return sharing.ipc_weight_specs(self)
+
+    def get_weights_ipc_handles(self, key: Any) -> Any:
+        """Return, for each device, handles to a weight that another process on its machine can open."""
+        return sharing.ipc_handles(self, key)
+
+    def save_checkpoint(
+        self,
+        weights_path: StrPath,
+        optimizer_path: StrPath | None = None,
+        tokenizer_path: StrPath | None = None,
+        background: bool = False,
+    ) -> Future[None]:
+        """See `PolicyInterface`. With `background`, training may go on at once, and the future has the outcome."""
+        with self.weights_lock:
+            progress = checkpoint.Progress(self._optimizer_steps, self._generate_calls)
+            return self._files.save(progress, weights_path, optimizer_path, tokenizer_path, background)
+
+    def start_checkpoint(self, weights_path: StrPath, optimizer_path: StrPath | None = None) -> Future[None]:
+        return self.save_checkpoint(weights_path, optimizer_path, background=True)
+
+    @classmethod
+    def verify_checkpoint(cls, path: StrPath) -> None:
+        checkpoint.inspect(path, path)
+        checkpoint.verify(path)
+
+    def export_hf(self, path: StrPath, dtype: torch.dtype = torch.float32) -> None:
+        with self.weights_lock:
+            self._files.export(path, dtype)
+
+    def shutdown(self) -> bool:
+        generator, self._generator, self._plain_generator = self._generator or self._plain_generator, None, None
+        if generator is not None:
+            generator.shutdown()
+        self._finalizer()
+        return True
+
+    def _get_tied_worker_bundle_indices(self, cluster: Cluster) -> list[list[int]]:
+        """Return the bundles of each tensor-parallel group."""
+        return startup.tensor_parallel_groups(cluster, self.config.parallel, self._workers_per_node)
+
+    def _start_generator(self, name: str, cluster: Cluster) -> None:
+        if issubclass(discovery.load_generator(name), RolloutGenerator) and issubclass(
+            self.worker_class, ShardSendMixin
+        ):
+            self._generator = SeparateGenerator(self, cluster)
+        else:
+            self._plain_generator = ExportedGenerator(cluster, self.config, self.tokenizer)
+
+    @property
+    def _files(self) -> ModelFiles:
+        return ModelFiles(self.workers, self._setup, self.tokenizer)
+
+    def _require_alive(self) -> None:
+        if not self._finalizer.alive:
+            raise WorkerError("This policy has been shut down.")
+
+    def _separate_generator(self) -> SeparateGenerator:
+        self._require_alive()
+        if self._generator is None:
+            raise ConfigError(
+                "This policy has no separate generator with a transport. Set generation.backend, to hf or vllm say."
+            )
+        return self._generator
+
+    def _checked(self, data: Batch) -> Data:
+        self._require_alive()
+        return batching.checked(data, self.pretrained.vocab_size, self.max_length)
+
+    def _temperature(self, override: float | None) -> float:
+        _require_positive(temperature=override)
+        return override or self.config.generation.temperature
+
+    def _score(
+        self, data: Batch, max_rows: int | None, temperature: float | None, scored_only: bool, reference: bool
+    ) -> torch.Tensor:
+        needed = ("input_ids", "input_lengths", *(("token_mask", "sample_mask") if scored_only else ()))
+        batch = batching.with_masks(BatchedDataDict({k: v for k, v in self._checked(data).items() if k in needed}))
+        self.finish_generation()
+        max_rows = _count("micro_batch_size", max_rows) or self.config.logprob_batch_size
+        with self.weights_lock:
+            return self._replicas.score(batch, max_rows, self._temperature(temperature), reference)
+
+
+def _end(workers: WorkerGroup) -> None:
+    checkpoint.wait_for_save(workers)
+    workers.shutdown()
+    device.release_cached_memory()
+
+
+def _count(name: str, value: int | None) -> int | None:
+    count = None if value is None else structure(value, int, name)
+    _require_positive(**{name: count})
+    return count
+
+
+def _require_positive(**arguments: float | None) -> None:
+    for name, value in arguments.items():
+        if value is not None and not value > 0:
+            raise ConfigError(f"{name} must be above 0, not {value}.")

@@ -1,0 +1,81 @@
+"""Fresh weights for any `GenerationInterface`, from any `PolicyInterface`, by way of an export on disk."""
+
+import logging
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from keelrl import discovery
+from keelrl.cluster import Cluster
+from keelrl.config import PolicyConfig
+from keelrl.data import BatchedDataDict, GenerationOutputSpec
+from keelrl.errors import ConfigError
+from keelrl.interfaces import Batch, GenerationInterface, PolicyInterface
+
+LOGGER = logging.getLogger("keelrl.refit")
+
+# An export has its overrides and adapters in it, and a generator has no optimizer.
+_NOT_FOR_A_GENERATOR: Mapping[str, Any] = {"hf_config_overrides": {}, "lora": None}
+
+
+class ExportedGenerator:
+    """Slow beside a transport, since every refit writes the whole model, but it asks nothing more of either side."""
+
+    def __init__(self, cluster: Cluster, config: PolicyConfig, tokenizer: Any) -> None:
+        name = str(config.generation.backend)
+        if config.generation.refit_transport is not None:
+            raise ConfigError(
+                "generation.refit_transport needs a backend that is a keelrl.Policy and a generator that is a "
+                f"keelrl.refit.RolloutGenerator. Without the key, weights reach {name!r} through files."
+            )
+        self._build: Callable[..., GenerationInterface] = discovery.load_generator(name)
+        self._cluster, self._config, self._tokenizer = cluster, config, tokenizer
+        self._generator: GenerationInterface | None = None
+        self._lock = threading.Lock()
+        self._folder = Path(tempfile.mkdtemp(prefix="keelrl-refit-"))
+        self._remove_folder = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self.version: int | None = None
+        """The version of the policy's weights that the generator holds."""
+        LOGGER.info("Weights reach the generator %r through exports in %s.", name, self._folder)
+
+    def refit(self, policy: PolicyInterface, version: int) -> None:
+        """Bring the generator to `version`, which the policy must hold until this returns."""
+        with self._lock:
+            if version == self.version:
+                return
+            # A new name each time, since libraries cache by path and may map the earlier files.
+            earlier, self.version = list(self._folder.iterdir()), None
+            export = Path(tempfile.mkdtemp(dir=self._folder)) / "model"
+            policy.export_hf(export)
+            if self._generator is None or not self._generator.load_weights(export):
+                self._stop()
+                keys = {**self._config.to_dict(), **_NOT_FOR_A_GENERATOR, "model_name": str(export)}
+                self._generator = self._build(self._cluster, PolicyConfig.from_dict(keys), self._tokenizer)
+            self.version = version
+            for folder in earlier:
+                shutil.rmtree(folder)
+
+    def generate(self, data: Batch, greedy: bool, **overrides: Any) -> BatchedDataDict[GenerationOutputSpec]:
+        if overrides:
+            raise ConfigError(f"This generator samples as its config says, and cannot change {', '.join(overrides)}.")
+        with self._lock:
+            assert self._generator is not None
+            return BatchedDataDict(self._generator.generate(data, greedy))
+
+    def sleep(self) -> None:
+        """Make room for the policy, unless another thread is generating while it trains."""
+        if self._generator is not None and not self._lock.locked():
+            self._generator.finish_generation()
+
+    def shutdown(self) -> None:
+        self._stop()
+        self._remove_folder()
+
+    def _stop(self) -> None:
+        generator, self._generator = self._generator, None
+        if generator is not None:
+            generator.shutdown()

@@ -1,0 +1,64 @@
+"""Write a policy's weights together with what else its model needs: config, tokenizer and plugins' files."""
+
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+
+from keelrl.cluster import WorkerGroup
+from keelrl.errors import CheckpointError, ConfigError, ModelError
+from keelrl.interfaces import StrPath
+from keelrl.toolkit import checkpoint
+from keelrl.toolkit.worker import passes
+from keelrl.toolkit.worker.base import WorkerSetup
+
+
+@attrs.frozen
+class ModelFiles:
+    workers: WorkerGroup
+    setup: WorkerSetup
+    tokenizer: Any
+
+    def save(
+        self,
+        progress: checkpoint.Progress,
+        weights_path: StrPath,
+        optimizer_path: StrPath | None,
+        tokenizer_path: StrPath | None,
+        background: bool,
+    ) -> Future[None]:
+        if optimizer_path is not None and not self.setup.init_optimizer:
+            raise ConfigError("This policy has no optimizer to save: it was built with init_optimizer=False.")
+        tokenizer_folder = None if tokenizer_path is None else self._tokenizer_folder(tokenizer_path)
+        saving = checkpoint.save(self.workers, self.setup.config, progress, weights_path, optimizer_path, background)
+        if tokenizer_folder is not None:
+            if tokenizer_folder.is_relative_to(checkpoint.absolute(weights_path)):
+                saving.result()  # The folder that the tokenizer goes into is still being written.
+            self.workers.once(partial(self.tokenizer.save_pretrained, tokenizer_folder))
+        return saving
+
+    def export(self, path: StrPath, dtype: torch.dtype) -> None:
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize > 1):
+            raise ConfigError(f"dtype must be a torch type such as torch.bfloat16, not {dtype!r}.")
+        files = self.workers.call(passes.export_files)[0]
+
+        def write_extras(folder: Path) -> None:
+            for name, content in files.items():
+                (folder / name).write_bytes(content)
+            self.setup.pretrained.save_config(folder, dtype)
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(folder)
+
+        checkpoint.export_hf(self.workers, path, write_extras, dtype)
+
+    def _tokenizer_folder(self, path: StrPath) -> Path:
+        if self.tokenizer is None:
+            name = self.setup.pretrained.name
+            raise ModelError(f"There is no tokenizer to save: {name} has none, and none was passed.")
+        folder = checkpoint.absolute(path)
+        if folder.is_file():
+            raise CheckpointError(f"{folder} is a file, not a folder.")
+        return folder

@@ -1,0 +1,105 @@
+"""A policy's own generator: started beside it, refitted when its weights change, and restarted if it dies."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from typing import TYPE_CHECKING, Any, cast
+
+from keelrl import discovery
+from keelrl.cluster import Cluster
+from keelrl.config import GenerationConfig
+from keelrl.data import BatchedDataDict, GenerationOutputSpec
+from keelrl.errors import RefitError, WorkerError
+from keelrl.refit.generator import RolloutGenerator
+from keelrl.refit.manifest import KvScales
+from keelrl.refit.synchronizer import RefitReport, Synchronizer
+
+if TYPE_CHECKING:
+    from keelrl.policy.driver import Policy
+
+LOGGER = logging.getLogger("keelrl.refit")
+
+
+class SeparateGenerator:
+    """Where both locks are needed, the policy's `weights_lock` is taken before the generator's."""
+
+    def __init__(self, policy: Policy, cluster: Cluster) -> None:
+        generator_class = cast(type[RolloutGenerator], discovery.load_generator(str(policy.config.generation.backend)))
+        self._policy: Policy = weakref.proxy(policy)  # A cycle would keep a dropped policy's workers running.
+        self._colocated = cluster is policy.cluster
+        if self._colocated:
+            policy.offload_after_refit()
+        self.generator = generator_class(cluster, policy.config, policy.tokenizer, colocated=self._colocated)
+        self.generator.version = None  # The policy may have been resumed, or transformed.
+        self._kv_scales: KvScales = {}
+        self._synchronizer = self._new_synchronizer()
+
+    @property
+    def version(self) -> int | None:
+        return self.generator.version
+
+    def generate(
+        self, data: BatchedDataDict[Any], options: GenerationConfig, greedy: bool, allow_stale: bool = False
+    ) -> BatchedDataDict[GenerationOutputSpec]:
+        """Generate from the policy's weights. With `allow_stale`, any whole version does, and training goes on."""
+        if not allow_stale or self.version is None:
+            with self._policy.weights_lock:
+                if self.version != self._policy.weights_version:
+                    self.refit()
+                elif self._colocated:
+                    self._policy.offload_after_refit()
+        return self.generator.sample(data, options, greedy)
+
+    def refit(self, kv_scales: KvScales | None = None) -> RefitReport:
+        """Send the policy's present weights. Scales, once given, go with every later refit too."""
+        with self._policy.weights_lock, self.generator.lock:
+            if self._colocated:
+                self._policy.offload_before_refit()
+            self._rejoin()
+            if kv_scales is not None:
+                self._synchronizer.check(kv_scales)
+                self._kv_scales = {name: float(scale) for name, scale in kv_scales.items()}
+            self.generator.version = None
+            try:
+                report = self._synchronizer.refit(self._kv_scales)
+            except RefitError:
+                self.generator.needs_restart = "rollout" in self._synchronizer.ended
+                raise
+            self.generator.version = self._policy.weights_version
+            if self._colocated:
+                self._policy.offload_after_refit()
+            return report
+
+    def sleep(self) -> None:
+        """Make room for a colocated policy, unless another thread is generating while it trains."""
+        if self._colocated and not self.generator.needs_restart and self.generator.lock.acquire(blocking=False):
+            try:
+                self.generator.finish_generation()
+            except WorkerError as error:  # It holds no memory now, and training does not need it.
+                LOGGER.warning("The generator is gone, and will be restarted when it is next needed: %s", error)
+            finally:
+                self.generator.lock.release()
+
+    def release_policy_memory(self) -> None:
+        """Let go of the policy's weights before they are offloaded."""
+        with self._policy.weights_lock:
+            self._synchronizer.release_policy_memory()
+
+    def shutdown(self) -> None:
+        self.generator.shutdown()
+
+    def _rejoin(self) -> None:
+        if self.generator.needs_restart:
+            LOGGER.warning("Restarting the workers of the %s generator.", self.generator.name)
+            if self._colocated:
+                self._policy.offload_after_refit()
+            self.generator.restart()
+        if self._synchronizer.rollout is not self.generator.workers:
+            self._synchronizer.disconnect()
+            self._synchronizer = self._new_synchronizer()
+
+    def _new_synchronizer(self) -> Synchronizer:
+        return Synchronizer(
+            self._policy.workers, self.generator.workers, self._policy.config.generation, self._colocated
+        )

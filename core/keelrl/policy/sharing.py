@@ -1,0 +1,64 @@
+"""Hand single weights to any process on a policy rank's machine, through the `ipc` transport."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from keelrl import discovery
+from keelrl.checkpoint_engine import SharingEngine
+from keelrl.errors import RefitError
+from keelrl.layout import Box
+from keelrl.refit import calls
+from keelrl.refit.manifest import manifest_of
+from keelrl.refit.mixins import ShardSendMixin, require_shard_sender
+from keelrl.schema import suggest
+
+if TYPE_CHECKING:
+    from keelrl.policy.driver import Policy
+
+
+class WeightSpec(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def ipc_weight_specs(policy: Policy) -> dict[str, WeightSpec]:
+    """Return the shape and dtype in which `ipc_handles` shares each weight: the type that the policy computes in."""
+    require_shard_sender(policy.worker_class)
+    holdings, dtypes = zip(*policy.workers.call(_holdings_and_dtype), strict=True)
+    manifest = manifest_of(holdings)
+    return {name: WeightSpec(torch.Size(spec.shape), spec.dtype_for(dtypes[0])) for name, spec in manifest.items()}
+
+
+def ipc_handles(policy: Policy, key: str | Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Share whole copies of some weights, until the next call. Return each device's handles, by the weights' names.
+
+    `keelrl.load_transport("ipc").open_shared(handles)` opens one device's.
+    """
+    discovery.load_transport("ipc")
+    specs, names = ipc_weight_specs(policy), [key] if isinstance(key, str) else list(key)
+    for name in names:
+        if name not in specs:
+            raise RefitError(f"The policy has no weight {name!r}. {suggest(str(name), specs)}")
+    layout = {name: Box.whole(tuple(specs[name].shape)) for name in names}
+    return dict(policy.workers.call(_share, layout=layout))
+
+
+def _holdings_and_dtype(worker: ShardSendMixin) -> tuple[Any, torch.dtype | None]:
+    return calls.declare_holdings(worker).holdings, getattr(worker, "dtype", None)
+
+
+@torch.no_grad()
+def _share(worker: ShardSendMixin, layout: dict[str, Box]) -> tuple[str, dict[str, Any]]:
+    if worker._sharing_engine is None:
+        engine_class: Callable[..., Any] = discovery.load_transport("ipc")
+        worker._sharing_engine = engine_class(bucket_size=1)
+    engine: SharingEngine = worker._sharing_engine
+    try:
+        worker._prepare_checkpoint_engine_weight_send()
+        return engine.device_uuid(), engine.share(dict(worker._gather_layout(layout, {})))
+    finally:
+        worker._finalize_checkpoint_engine_weight_send()

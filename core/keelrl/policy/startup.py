@@ -1,0 +1,70 @@
+"""What a policy settles in the driver before its model is built."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from keelrl import discovery
+from keelrl.cluster import Cluster, WorkerGroup
+from keelrl.config import ParallelConfig, PolicyConfig
+from keelrl.errors import ConfigError
+from keelrl.interfaces import PolicyInterface
+from keelrl.schema import marked
+from keelrl.toolkit.checkpoint import Saved
+from keelrl.toolkit.generation.requests import resolve_options
+from keelrl.toolkit.hf.pretrained import Pretrained
+from keelrl.toolkit.parallel.dims import ParallelDims
+from keelrl.toolkit.worker import passes
+
+
+def tensor_parallel_groups(
+    cluster: Cluster, parallel: ParallelConfig, workers_per_node: int | Sequence[int] | None
+) -> list[list[int]]:
+    """Return the bundles of each group, if the parallel sizes fit the ranks."""
+    if workers_per_node is None:
+        ParallelDims(parallel, cluster.world_size())
+    bundles = cluster.bundles(workers_per_node, parallel.tensor)
+    ParallelDims(parallel, len(bundles))
+    return [bundles[start : start + parallel.tensor] for start in range(0, len(bundles), parallel.tensor)]
+
+
+def check_config(config: PolicyConfig, pretrained: Pretrained, tokenizer: Any) -> None:
+    """Refuse now what would otherwise fail only at the first step or the first `generate`."""
+    if config.scheduler.name != "constant" and config.scheduler.total_steps is None:
+        raise ConfigError(f"scheduler.total_steps: a {config.scheduler.name} schedule needs this key.")
+    options = resolve_options(config.generation, {}, pretrained, tokenizer)
+    if options.backend is not None:
+        discovery.load_generator(options.backend)
+    if options.refit_transport is not None:
+        discovery.load_transport(options.refit_transport)
+
+
+def prepare_transforms(
+    workers: WorkerGroup, config: PolicyConfig, saved: Saved, weights_path: Path | None, rows: Iterable[Sequence[int]]
+) -> Any:
+    """`rows` are token ids typical of what the policy will see. Only as many are read as a transform asks for."""
+    kinds = [discovery.load("keelrl_model_transforms", name) for name in transform_names(config)]
+    examples = list(islice(rows, max((kind.examples_wanted(config) for kind in kinds), default=0)))
+    arguments = {"saved": saved.plugin_states, "weights_path": weights_path, "examples": examples}
+    return workers.call(passes.prepare_transforms, **arguments)[0] if kinds else {}
+
+
+def transform_names(config: PolicyConfig) -> list[str]:
+    return [name for name in discovery.names("keelrl_model_transforms") if name in config.sections]
+
+
+def check_backend(config: PolicyConfig, backend: type[PolicyInterface]) -> None:
+    """Another backend's section is ignored, so that one file serves both, unless that would change the result."""
+    if config.lora is not None and not backend.supports_lora:
+        raise ConfigError(
+            f"lora: the backend {backend.__name__} has no LoRA. Use another, or drop the key to train all."
+        )
+    for name in config.sections.keys() & set(discovery.names("keelrl_policy_backends")):
+        section = config.sections[name]
+        for key in marked(type(section), "changes_result"):
+            is_set = getattr(section, key) != attrs.fields_dict(type(section))[key].default
+            if is_set and not issubclass(backend, discovery.load_backend(name)):
+                raise ConfigError(f"{name}.{key}: only the {name} backend can do this. Use it, or drop the key.")

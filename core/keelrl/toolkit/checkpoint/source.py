@@ -1,0 +1,33 @@
+"""What a checkpoint is taken from, and restored into."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import attrs
+from torch import Tensor, nn
+
+from keelrl.toolkit.parallel.shards import Moment, Shard
+
+
+@attrs.frozen(eq=False)
+class PluginState:
+    """What a plugin keeps in a checkpoint. It must be the same on every rank, so that it loads at any layout."""
+
+    values: Mapping[str, Any] = attrs.field(factory=dict)
+    """Anything that JSON can hold."""
+    tensors: Mapping[str, Tensor] = attrs.field(factory=dict)
+
+
+class Checkpointable(Protocol):
+    """The members of a `PolicyWorker` that checkpoints use."""
+
+    world_size: int
+    transforms: dict[str, Any]
+
+    def modules(self) -> Sequence[nn.Module]: ...
+    def weight_shards(self) -> Iterator[Shard]: ...
+    def master_shards(self) -> Iterator[Shard]: ...
+    def export_shards(self) -> Iterator[Shard]: ...
+    def moment_shards(self, moment: Moment) -> Iterator[Shard]: ...
+    def weights_written(self) -> None: ...
+    def set_optimizer_steps(self, steps: int) -> None: ...

@@ -1,0 +1,6 @@
+"""Every trick that pays only on a CPU. `KEELRL_CPU_TUNING=0` turns them all off."""
+
+from keelrl.toolkit.cpu.layers import tuned_linears
+from keelrl.toolkit.cpu.matmul import linear
+
+__all__ = ["linear", "tuned_linears"]

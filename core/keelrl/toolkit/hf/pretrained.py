@@ -1,0 +1,156 @@
+"""The model that a config names: its transformers config, tokenizer and files. Nothing here builds the model."""
+
+import copy
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+import torch
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+from transformers.utils.hub import get_checkpoint_shard_files
+
+from keelrl.config import PolicyConfig
+from keelrl.errors import ConfigError, ModelError, one_line
+from keelrl.flops.hf_config import get_hf_config
+from keelrl.toolkit.hf.weights import load_pretrained, pretrained_shapes
+from keelrl.toolkit.parallel.shards import Shard
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+@attrs.frozen(slots=False)
+class Pretrained:
+    """Cheap to send to a worker, which reads the files again for itself."""
+
+    name: str
+    overrides: Mapping[str, Any]
+    trust_remote_code: bool
+    length_limit: int | None
+
+    @classmethod
+    def open(cls, config: PolicyConfig) -> Self:
+        """Find the model, and check the config's claims about it."""
+        folder = Path(config.model_name).expanduser()
+        name = str(folder.resolve()) if folder.is_dir() else config.model_name
+        pretrained = cls(name, config.hf_config_overrides, config.trust_remote_code, config.max_total_sequence_length)
+        pretrained._check()
+        return pretrained
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), attrs.astuple(self, recurse=False)
+
+    @cached_property
+    def hf_config(self) -> Any:
+        """The transformers config, with the overrides applied."""
+        return get_hf_config(self.name, trust_remote_code=self.trust_remote_code, **self.overrides)
+
+    @property
+    def text_config(self) -> Any:
+        return self.hf_config.get_text_config(decoder=True)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.text_config.vocab_size)
+
+    @property
+    def max_length(self) -> int:
+        """The longest row: the config's limit, else the model's, else none to speak of."""
+        return self.length_limit or self._own_length_limit or sys.maxsize
+
+    @cached_property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        sources = (self.hf_config, self.text_config, self._generation_config)
+        found = (getattr(source, "eos_token_id", None) for source in sources)
+        return tuple(
+            sorted({id_ for ids in found if ids is not None for id_ in ([ids] if isinstance(ids, int) else ids)})
+        )
+
+    def folder(self) -> Path:
+        """Return the local folder that holds the weights, after downloading them if need be."""
+        with self._finding("weights"):
+            if single := self._file("model.safetensors"):
+                return single.parent
+            if index := self._file("model.safetensors.index.json"):
+                get_checkpoint_shard_files(self.name, str(index))
+                return index.parent
+        raise ModelError(f"{self.name} has no weights in safetensors files. Pickled weights are never loaded.")
+
+    def check_weights(self) -> None:
+        """Fetch the weights. Refuse a stored LM head that the config's tie would silently replace."""
+        folder, head = self.folder(), "lm_head.weight"
+        shapes = pretrained_shapes(folder)
+        if head not in shapes or not getattr(self.hf_config, "tie_word_embeddings", False):
+            return
+        shape = shapes[head]
+        alike = [
+            Shard(name, shape, (0, 0), torch.empty(min(shape[0], 1024), shape[1]))
+            for name in shapes
+            if shapes[name] == shape
+        ]
+        load_pretrained(folder, alike)
+        first_rows = {shard.name: shard.data for shard in alike}
+        stored = first_rows.pop(head)
+        if first_rows and not any(torch.equal(stored, rows) for rows in first_rows.values()):
+            raise ModelError(
+                f"The config of {self.name} ties its LM head to its embedding, but its files hold a different {head}. "
+                "To use that one, set hf_config_overrides.tie_word_embeddings to false."
+            )
+
+    def load_tokenizer(self) -> Any:
+        """Return the model's tokenizer, or None if it comes without one."""
+        with self._finding("tokenizer"):
+            # Without any of these files, transformers would make up an empty tokenizer.
+            if any(self._file(name) for name in _TOKENIZER_FILES):
+                return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+        return None
+
+    def save_config(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write what an export needs beside its weights and tokenizer."""
+        config = copy.deepcopy(self.hf_config)
+        config.dtype = config.get_text_config(decoder=True).dtype = dtype
+        config.save_pretrained(folder)
+        if generation := self._file("generation_config.json"):
+            shutil.copyfile(generation, folder / generation.name)
+        if self.trust_remote_code:
+            for module in self.folder().glob("*.py"):
+                shutil.copyfile(module, folder / module.name)
+
+    @property
+    def _own_length_limit(self) -> int | None:
+        limits = (getattr(self.text_config, field, None) for field in _LENGTH_FIELDS)
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+    @property
+    def _generation_config(self) -> Any:
+        with self._finding("generation config"):
+            path = self._file("generation_config.json")
+            return path and GenerationConfig.from_pretrained(path.parent)
+
+    def _check(self) -> None:
+        if getattr(self.hf_config, "quantization_config", None):
+            raise ModelError(f"{self.name} is stored quantized. Training starts from unquantized weights.")
+        if getattr(self.text_config, "vocab_size", None) is None:
+            raise ModelError(f"{self.name} is a {self.hf_config.model_type} model, not a language model.")
+        own = self._own_length_limit
+        if own and self.max_length > own and not getattr(self.text_config, "rope_parameters", None):
+            raise ConfigError(f"max_total_sequence_length is {self.max_length}, but {self.name} has {own} positions.")
+
+    def _file(self, name: str) -> Path | None:
+        path = cached_file(
+            self.name, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        )
+        return Path(path) if path else None
+
+    @contextmanager
+    def _finding(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The hub, JSON and config validation each have error types of their own.
+            raise ModelError(f"Cannot load the {what} of the model {self.name}: {one_line(error)}") from error

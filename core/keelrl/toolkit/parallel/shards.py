@@ -1,0 +1,33 @@
+"""The form in which weights enter and leave a backend, for loading, checkpoints, export and refit alike."""
+
+from typing import Literal
+
+import attrs
+from torch import Tensor
+
+from keelrl.layout import Box
+
+Moment = Literal["exp_avg", "exp_avg_sq"]
+MOMENTS: tuple[Moment, ...] = ("exp_avg", "exp_avg_sq")
+
+
+@attrs.frozen(eq=False)
+class Shard:
+    """A box of one tensor, as held by this rank. A rank may hold any number of boxes of a tensor, or none."""
+
+    name: str
+    """The name that `save_pretrained` writes. Tied tensors appear once."""
+    shape: tuple[int, ...]
+    """The shape of the whole tensor, unfused and unpadded."""
+    offset: tuple[int, ...]
+    """Where `data` begins in the whole tensor."""
+    data: Tensor
+    """A detached view of the live memory, contiguous or not. Writing to it changes the model."""
+    primary: bool = True
+    """Where several ranks hold the same values, true on exactly one. Primary shards tile the tensor."""
+    is_buffer: bool = False
+    """Whether this is a persistent buffer, which keeps its own dtype wherever it goes."""
+
+    @property
+    def box(self) -> Box:
+        return Box(self.offset, tuple(self.data.shape))

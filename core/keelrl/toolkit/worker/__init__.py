@@ -1,0 +1,23 @@
+"""One rank: the backend's contract, the passes that run on it, output heads and model transforms."""
+
+from keelrl.compat import moved_names
+from keelrl.toolkit.worker.base import Pass, Placement, PolicyWorker, WorkerSetup, micro_batch_limits
+from keelrl.toolkit.worker.context_parallel import PackPart
+from keelrl.toolkit.worker.logprobs import Scores, Vocabulary, score_targets
+from keelrl.toolkit.worker.transforms import LinearLayer, ModelTransform
+
+__all__ = [
+    "LinearLayer",
+    "ModelTransform",
+    "PackPart",
+    "Pass",
+    "Placement",
+    "PolicyWorker",
+    "Scores",
+    "Vocabulary",
+    "WorkerSetup",
+    "micro_batch_limits",
+    "score_targets",
+]
+
+__getattr__ = moved_names(__name__)

@@ -1,0 +1,211 @@
+"""What a backend implements: one rank's part of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from keelrl import device, discovery
+from keelrl.compat import renamed_members
+from keelrl.config import PolicyConfig
+from keelrl.distributed import DistributedInitConfig, torch_distributed_init
+from keelrl.toolkit.attention.tree import Observer
+from keelrl.toolkit.clusters import current_rank
+from keelrl.toolkit.cpu.tuning import tuned_allocator
+from keelrl.toolkit.generation.decoding import Decoder
+from keelrl.toolkit.hf.pretrained import Pretrained
+from keelrl.toolkit.packing.pack import Pack
+from keelrl.toolkit.packing.planner import Limits
+from keelrl.toolkit.parallel.shards import Moment, Shard
+from keelrl.toolkit.worker.logprobs import Scores
+from keelrl.toolkit.worker.transforms import LinearLayer, ModelTransform
+
+
+@attrs.frozen(kw_only=True)
+class WorkerSetup:
+    """What the driver tells every worker."""
+
+    config: PolicyConfig
+    pretrained: Pretrained
+    init_optimizer: bool = True
+    init_reference_model: bool = True
+
+
+@renamed_members
+@attrs.frozen(kw_only=True)
+class Placement:
+    """What a worker tells the driver once it has built its model."""
+
+    replica: int = 0
+    """The data-parallel rank. Ranks with the same one are given the same rows."""
+    reports: bool = True
+    """Whether the driver reads this rank's results. True on one rank of each replica, which must see the scores."""
+    packs_rows: bool = True
+    """False if the model runs on padded rows, so that a micro-batch costs its rows times the longest."""
+    keeps_prefixes: bool = False
+    """Whether `forward` takes packs with a `shared_prefix`, and computes it once for neighbours that share it."""
+    pass_multiple: int = 1
+    """`forward` is always given a multiple of this many packs, as an interleaved pipeline needs."""
+    default_tokens: int = attrs.field(factory=device.default_micro_batch_tokens)
+    """The size of a micro-batch on one rank, where the config gives none."""
+    device_name: str = attrs.field(factory=device.device_name)
+    dtype: torch.dtype = torch.float32
+    """The type that this rank computes in. The toolkit fills it in."""
+    frozen_weights: bool = False
+    """Whether the pretrained weights get no gradient, as under LoRA."""
+
+
+@attrs.frozen(kw_only=True)
+class Pass:
+    """How to run a list of packs."""
+
+    temperature: float
+    entropy: bool = False
+    backward: bool = False
+    observe: Observer | None = None
+    """To be handed to each pack's attention."""
+
+
+def micro_batch_limits(config: PolicyConfig, placement: Placement, rows: int | None = None, longest: int = 0) -> Limits:
+    """Without a cap in the config, long rows get up to twice the usual room, so that several can share a prefix."""
+    usual = placement.default_tokens * config.parallel.context
+    wanted = (2 if placement.keeps_prefixes else 3) * longest
+    tokens = config.max_tokens_per_micro_batch or min(max(usual, wanted), 2 * usual)
+    return Limits(tokens=tokens, rows=rows, share_prefixes=config.share_prefixes, padded=not placement.packs_rows)
+
+
+class PolicyWorker(ABC):
+    """One rank of a backend. The toolkit does the rest: batching, the loss, sampling, checkpoints and refit.
+
+    Every rank of a policy makes the same calls in the same order, so any method may use collectives.
+    """
+
+    placement: Placement
+    """What `build` returned."""
+
+    def __init__(self, setup: WorkerSetup) -> None:
+        self.setup = setup
+        self.config = setup.config
+        self.rank, self.world_size = current_rank()
+        if self.world_size > 1:
+            minutes = self.config.worker_timeout_seconds / 60
+            torch_distributed_init(DistributedInitConfig(distributed_timeout_minutes=minutes))
+        self.device = device.default_device()
+        self.dtype = device.compute_dtype(self.config.precision)
+        self._plugin_resources = discovery.hooks().keelrl_worker_started(config=self.config)
+        self.transforms: dict[str, ModelTransform] = {
+            name: discovery.load("keelrl_model_transforms", name)(self)
+            for name in discovery.names("keelrl_model_transforms")
+            if name in self.config.sections
+        }
+        self._reference: list[Tensor] = []
+        self._until_closed = ExitStack()
+        self._until_closed.enter_context(tuned_allocator(sharded=self.world_size > 1))
+
+    @abstractmethod
+    def build(self) -> Placement:
+        """Build this rank's part of the model, with dropout off and the pretrained weights, and its optimizer."""
+
+    @abstractmethod
+    def modules(self) -> Sequence[nn.Module]:
+        """Return this rank's part of the model, for model transforms."""
+
+    def linear_layers(self) -> Iterator[LinearLayer]:
+        """Yield those of this rank's linear layers whose inputs a model transform can reach with a hook."""
+        return iter(())
+
+    @abstractmethod
+    def forward(
+        self, packs: Sequence[Pack], pass_options: Pass, loss_for: Callable[[int, Scores], Tensor | None]
+    ) -> None:
+        """Score each pack's targets, and call `loss_for(index, scores)` wherever the scores are, with all of them.
+
+        Every rank is given equally many packs, some perhaps without targets. With `pass_options.backward`, `loss_for`
+        returns the pack's share of the loss: start from zero gradients, and leave the sum over all packs and replicas.
+        """
+
+    @abstractmethod
+    def step(self, lr: float) -> float:
+        """Clip, update and drop the gradients. Return their norm before clipping; if not finite, change nothing."""
+
+    @abstractmethod
+    def weight_shards(self) -> Iterator[Shard]:
+        """Yield this rank's float32 master weights and persistent buffers, always in the same order."""
+
+    def export_shards(self) -> Iterator[Shard]:
+        """Yield the weights as a plain model needs them, for export and refit. They may be copies, made lazily."""
+        return self.weight_shards()
+
+    def weights_written(self) -> None:
+        """Refresh whatever is derived from the master weights, after the toolkit wrote to `weight_shards`."""
+
+    @abstractmethod
+    def moment_shards(self, moment: Moment) -> Iterator[Shard]:
+        """Yield one of AdamW's moments under the weights' names: zeros before the first step, nothing for SGD."""
+
+    @abstractmethod
+    def set_optimizer_steps(self, steps: int) -> None:
+        """Tell the optimizer how many steps its moments have seen, after the toolkit wrote to them."""
+
+    @abstractmethod
+    def decoder(self) -> AbstractContextManager[Decoder]:
+        """Get ready to generate. Replicas may then take different numbers of steps, or none."""
+
+    @abstractmethod
+    def place(self, *, model: bool | None = None, optimizer: bool | None = None) -> None:
+        """Move each part to the device (True) or to host memory (False), or leave it. Cheap if it is there."""
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.config.share_prefixes and self.placement.packs_rows
+
+    def update(self, lr: float) -> float:
+        """Run `step` on the true weights, which a transform may have set aside."""
+        with ExitStack() as stack:
+            for transform in reversed(self.transforms.values()):
+                stack.enter_context(transform.updating())
+            return self.step(lr)
+
+    def master_shards(self) -> Iterator[Shard]:
+        """Yield the true weights, for reading only."""
+        shards = self.weight_shards()
+        for transform in reversed(self.transforms.values()):
+            shards = transform.master_shards(shards)
+        return shards
+
+    def keep_reference(self) -> None:
+        """Remember the present weights, in host memory, as those of the reference policy."""
+        self._reference = [device.to_host(shard.data) for shard in self.weight_shards()]
+
+    def reference_weights(self) -> AbstractContextManager[object]:
+        """Put the reference's weights in force. They trade places, so the device never holds two models."""
+        self._swap_with_reference()
+        restore = ExitStack()
+        restore.callback(self._swap_with_reference)
+        return restore
+
+    @contextmanager
+    def reference(self) -> Iterator[None]:
+        """Compute as the reference policy."""
+        with ExitStack() as stack:
+            for transform in self.transforms.values():
+                stack.enter_context(transform.disabled())
+            stack.enter_context(self.reference_weights())
+            yield
+
+    @torch.no_grad()
+    def _swap_with_reference(self) -> None:
+        for shard, other in zip(self.weight_shards(), self._reference, strict=True):
+            held = shard.data.clone()
+            shard.data.copy_(other)
+            other.copy_(held)
+        self.weights_written()
+
+    def close(self) -> None:
+        """Release what outlives this object's memory, such as handles and threads."""
+        self._plugin_resources.clear()
+        self.transforms.clear()
+        self._until_closed.close()

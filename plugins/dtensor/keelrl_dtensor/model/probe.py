@@ -1,0 +1,156 @@
+"""Find the fastest way to run a model that still gives the numbers of plain transformers.
+
+What is known to differ only on long rows is read from the config. The rest is tried on a few short rows, against the
+model's own eager attention, so an architecture that nobody here has seen is either shown to work or falls back.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from keelrl import ModelError
+from keelrl.toolkit.attention import Observer, TreeAttention
+from keelrl.toolkit.packing import Pack
+from keelrl_dtensor import compat
+from keelrl_dtensor.model import attention
+from keelrl_dtensor.model.plain_decoder import cache_of
+from keelrl_dtensor.model.runner import LogitTransform, Runner
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_LENGTH = 12
+
+
+@attrs.frozen(kw_only=True)
+class Route:
+    """How the trunk runs."""
+
+    obstacle: str | None = None
+    """Why rows cannot be packed, if they cannot."""
+    rows_alone: bool = False
+    """Whether even padding would change a row's result."""
+    cache_works: bool = False
+    """Whether, on plain rows, decoding with the model's own cache gives the same logits."""
+    numbers_layers: bool = False
+    """Whether, on packs, each call of attention comes with a layer number of its own."""
+
+
+@torch.no_grad()
+def choose_route(runner: Runner, vocab_size: int, max_length: int, device: torch.device) -> Route:
+    """Set the runner's head and attention up for the model, and say how to run it. Every rank calls this together."""
+    rows = np.random.default_rng(0).integers(vocab_size // 8, vocab_size, (3, min(_LENGTH, max_length)))
+    rows[2, : rows.shape[1] // 2] = rows[1, : rows.shape[1] // 2]
+    ids = torch.from_numpy(rows).to(device)
+    runner.logit_transform = runner(lambda: _find_logit_transform(runner, ids[:1, :2]))
+    expected = runner(lambda: runner.row_states(ids))
+
+    stretch = _rope_stretches_after(runner.model.config.get_text_config(decoder=True))
+    if stretch is not None and stretch < max_length:
+        why = f"its RoPE changes with a row's length past {stretch} (set max_total_sequence_length to that for speed)"
+        return Route(obstacle=why, rows_alone=True)
+    layers: list[int] = []
+    obstacle = _known_obstacle(runner.model) or _try_packing(runner, rows, expected, lambda n, *_: layers.append(n))
+    if obstacle is None:
+        return Route(numbers_layers=len(set(layers)) == len(layers))
+
+    compat.set_attention(runner.model, "eager")
+    half = ids.shape[1] // 2
+    if not _agree(expected[1, :half], expected[2, :half]):
+        raise ModelError(
+            f"This {runner.model.config.model_type} model is not causal: later tokens change earlier logits."
+        )
+    pads = _agree(runner(lambda: runner.row_states(ids[:1, :half]))[0], expected[0, :half])
+    cached = _attempt(runner, lambda: _decode_last_token(runner, ids))
+    cache_works = isinstance(cached, Tensor) and _agree(cached, expected[:, -1])
+    return Route(obstacle=obstacle, rows_alone=not pads, cache_works=pads and cache_works)
+
+
+def _known_obstacle(model: Any) -> str | None:
+    config = model.config.get_text_config(decoder=True)
+    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        return f"it has {', '.join(sorted(others))} layers"
+    if compat.has_recurrent_state(model):
+        return "it has recurrent layers"
+    if getattr(config, "index_topk", None):
+        return "its attention is sparse"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the batch"
+    return None
+
+
+def _rope_stretches_after(config: Any) -> int | None:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    limits = []
+    for rope in [parameters] if "rope_type" in parameters else filter(None, parameters.values()):
+        kind = rope.get("rope_type", "") if isinstance(rope, dict) else ""
+        if kind == "longrope":
+            limits.append(rope["original_max_position_embeddings"])
+        elif "dynamic" in kind:
+            limits.append(config.max_position_embeddings)
+    return min(limits, default=None)
+
+
+def _try_packing(runner: Runner, rows: Any, expected: Tensor, observe: Observer) -> str | None:
+    compat.set_attention(runner.model, attention.NAME)
+    pack, device = Pack.of(list(rows)), expected.device
+    tree = TreeAttention(pack, device, observe)
+    states = _attempt(runner, lambda: runner.packed_states(pack.tokens.to(device), pack.positions.to(device), tree))
+    if isinstance(states, attention.UnsupportedAttention):
+        return str(states)
+    if isinstance(states, Exception):
+        return "it does not run its attention through transformers' AttentionInterface alone"
+    own_tokens = [(branch.path[branch.shared :], branch.shared) for branch in pack.branches]
+    if all(_agree(states[path], expected[row, first:]) for row, (path, first) in enumerate(own_tokens)):
+        return None
+    return "packed rows gave other numbers than plain ones"
+
+
+def _decode_last_token(runner: Runner, ids: Tensor) -> Tensor:
+    _, output = runner.trunk(input_ids=ids[:, :-1], use_cache=True)
+    return runner.trunk(input_ids=ids[:, -1:], use_cache=True, **cache_of(output))[0][:, -1]
+
+
+def _attempt(runner: Runner, work: Callable[[], Tensor]) -> Tensor | Exception:
+    def guarded() -> Tensor | Exception:
+        try:
+            return work()
+        except Exception as error:  # Caught inside the root's call, so that FSDP finishes the pass in good order.
+            return error
+
+    result: Tensor | Exception = runner(guarded)
+    return result
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    """Compare `[tokens, width]` states by the median token, since rounding may send a token to another expert."""
+    if found.shape != expected.shape:
+        return False
+    errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-20)
+    coarse = found.dtype != torch.float32 or torch.is_autocast_enabled(found.device.type)
+    tolerance = 5e-2 if coarse else 2e-5 if torch.get_float32_matmul_precision() == "highest" else 5e-3
+    return not len(errors) or bool(errors.median() <= tolerance)
+
+
+def _find_logit_transform(runner: Runner, ids: Tensor) -> LogitTransform | None:
+    """Put known values in place of the head's output, and see what the model makes of them."""
+    head = runner.model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):
+        return None
+    known: list[Tensor] = []
+
+    def substitute(_head: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
+        # Powers of two, from far below any cap to far above, so that a scale divides out exactly.
+        values = torch.arange(logits.numel(), device=logits.device).view(logits.shape)
+        known.append(torch.exp2(values % 32 - 12.0) * (1 - 2 * (values // 32 % 2)))
+        return known[-1].clone()
+
+    with head.register_forward_hook(substitute):
+        final = runner.model(input_ids=ids, use_cache=False).logits.float()
+    if len(known) != 1 or final.shape != known[0].shape or final.shape[:2] != ids.shape:
+        return None
+    scale, largest = float(final.flatten()[0] / known[0].flatten()[0]), float(final.abs().max())
+    candidates = (LogitTransform(scale), LogitTransform(float(f"{scale:.6g}"), largest))
+    return next((each for each in candidates if torch.allclose(each(known[0]), final, rtol=1e-5, atol=0)), None)

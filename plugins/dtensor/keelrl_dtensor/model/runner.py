@@ -1,0 +1,85 @@
+"""Run a transformers model in two halves: the trunk on every token, and the LM head only where it is needed."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from keelrl.data import pad_rows
+from keelrl.toolkit.attention import Attention
+from keelrl.toolkit.packing import Pack
+from keelrl_dtensor import compat
+from keelrl_dtensor.model.attention import attending_with
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class LogitTransform:
+    """What a model does to the output of its LM head."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1.0:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+
+class Runner(nn.Module):
+    """The root of FSDP: everything that touches the weights runs inside a call to this module."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.logit_transform: LogitTransform | None = None
+        """None if the head cannot run apart. The trunk's "states" are then the logits themselves."""
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def head(self, states: Tensor) -> Tensor:
+        if self.logit_transform is None:
+            return states
+        return self.logit_transform(self.model.get_output_embeddings()(states))
+
+    def trunk(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """Return what the model feeds its head, and the model's output, whose logits are empty."""
+        if self.logit_transform is None:
+            output = self.model(**inputs)
+            return output.logits, output
+        fed = []
+
+        def intercept(_head: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor]:
+            fed.append(arguments[0])
+            return (arguments[0][:, :0],)
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(intercept, prepend=True):
+            output = self.model(**inputs)
+        return fed[0], output
+
+    def packed_states(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        # Given no mask, transformers would look for packed rows in the positions, at the cost of a device sync.
+        mask = torch.ones(1, len(tokens), dtype=torch.bool, device=tokens.device)
+        with attending_with(attention):
+            states, _ = self.trunk(
+                input_ids=tokens[None], position_ids=positions[None], attention_mask=mask, use_cache=False
+            )
+        return states.squeeze(0)
+
+    def row_states(self, rows: Tensor) -> Tensor:
+        """Run rows as plain transformers does. Padding on the right needs no mask, as nothing earlier can see it."""
+        compat.forget_rope_growth(self.model)
+        return self.trunk(input_ids=rows, use_cache=False)[0]
+
+    def plain_states(self, pack: Pack, device: torch.device, separate_passes: int | None) -> Tensor:
+        """Return the states of a pack without shared tokens: from one padded batch, or from this many lone rows."""
+        rows = [pack.tokens[branch.path].to(device) for branch in pack.branches if len(branch.path)]
+        if separate_passes is None:
+            padded = self.row_states(pad_rows(rows))
+            return torch.cat([states[: len(row)] for states, row in zip(padded, rows, strict=True)])
+        rows += [rows[0][:1]] * (separate_passes - len(rows))
+        return torch.cat([self.row_states(row[None])[0] for row in rows])

@@ -1,0 +1,100 @@
+"""Clipping and the update, on each rank's plain local tensors, so that torch's fused kernel serves every layout."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from keelrl import PolicyConfig, device
+from keelrl.toolkit.parallel import MOMENTS, Moment, Shard
+from keelrl_dtensor.parallel.mesh import Mesh
+from keelrl_dtensor.weights.weight import Weight, local
+
+
+class Optimizer:
+    def __init__(self, weights: Sequence[Weight], config: PolicyConfig, mesh: Mesh) -> None:
+        self.steps = 0
+        self._weights = [weight for weight in weights if weight.tensor.requires_grad]
+        self._config, self._max_norm, self._mesh = config.optimizer, config.max_grad_norm, mesh
+        self._moments: dict[tuple[Moment, Weight], Tensor] = {}
+
+    def drop_gradients(self) -> None:
+        for weight in self._weights:
+            weight.tensor.grad = None
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        gradients = {each: local(each.tensor.grad) for each in self._weights if each.tensor.grad is not None}
+        self._finish_tensor_parallel_sums(gradients)
+        norm = self._norm([gradient for weight, gradient in gradients.items() if weight.primary])
+        gradients = {weight: gradient for weight, gradient in gradients.items() if gradient.numel()}
+        if math.isfinite(norm):
+            if gradients and self._max_norm is not None and norm + 1e-6 > self._max_norm:
+                torch._foreach_mul_(list(gradients.values()), self._max_norm / (norm + 1e-6))
+            if gradients:
+                self._update(gradients, lr)
+            self.steps += 1
+        self.drop_gradients()
+        return norm
+
+    def moment_shards(self, moment: Moment) -> Iterator[Shard]:
+        if self._config.name == "adamw":
+            for weight in self._weights:
+                yield from weight.shards(self._moment(moment, weight))
+
+    def place(self, on_device: bool) -> None:
+        """Move the moments beside their weights, or to host memory."""
+        for (moment, weight), tensor in self._moments.items():
+            if on_device:
+                self._moments[moment, weight] = tensor.to(weight.tensor.device)
+            elif tensor.is_cuda:
+                self._moments[moment, weight] = device.to_host(tensor)
+
+    def _moment(self, moment: Moment, weight: Weight) -> Tensor:
+        if (moment, weight) not in self._moments:
+            self._moments[moment, weight] = torch.zeros_like(local(weight.tensor))
+        return self._moments[moment, weight]
+
+    def _finish_tensor_parallel_sums(self, gradients: dict[Weight, Tensor]) -> None:
+        partial = [gradient for weight, gradient in gradients.items() if weight.has_partial_gradient]
+        if partial:
+            flat = torch.cat([gradient.flatten() for gradient in partial]).to(device.default_device())
+            dist.all_reduce(flat, group=self._mesh.tensor)
+            for gradient, total in zip(partial, flat.split([each.numel() for each in partial]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        # By rows first: one float32 sum over a whole embedding loses digits, and differently at each layout.
+        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients if gradient.numel()]
+        squares = torch.cat(rows or [torch.zeros(1)]).double().square().sum().to(device.default_device())
+        if self._mesh.fsdp is not None:
+            dist.all_reduce(squares)
+        return math.sqrt(squares.item())
+
+    def _update(self, gradients: dict[Weight, Tensor], lr: float) -> None:
+        config, values = self._config, [local(weight.tensor) for weight in gradients]
+        if config.name == "sgd":
+            torch._foreach_mul_(values, 1 - lr * config.weight_decay)
+            torch._foreach_add_(values, list(gradients.values()), alpha=-lr)
+            return
+        first, second = ([self._moment(moment, weight) for weight in gradients] for moment in MOMENTS)
+        steps = torch.full((len(values),), float(self.steps), device=values[0].device)
+        adamw(
+            values,
+            [gradient.contiguous() for gradient in gradients.values()],
+            first,
+            second,
+            [],
+            list(steps.unbind()),
+            fused=True,
+            amsgrad=False,
+            beta1=config.betas[0],
+            beta2=config.betas[1],
+            lr=lr,
+            weight_decay=config.weight_decay,
+            eps=config.eps,
+            maximize=False,
+        )

@@ -1,0 +1,95 @@
+"""The model's tensors under the names that `save_pretrained` writes, as views of whatever part this rank holds.
+
+transformers fuses experts in memory and unfuses them on saving. Its own conversion is run here on tensors without
+data, and the strides of the results tell which part of which parameter each saved tensor is.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from keelrl.layout import Box
+from keelrl.toolkit.parallel import Shard
+from keelrl_dtensor import compat
+
+Held = tuple[Box, Tensor]
+"""A box of a whole parameter, and this rank's memory for it."""
+
+
+@attrs.frozen
+class SavedPart:
+    """A saved tensor as a box of a parameter, perhaps transposed or without some dimensions of size 1."""
+
+    name: str
+    shape: tuple[int, ...]
+    box: Box
+    dims: tuple[int | None, ...]
+    """For each dimension of the saved tensor, the parameter's, or None where its size is 1."""
+
+    @classmethod
+    def all_of(cls, name: str, shape: Sequence[int]) -> "SavedPart":
+        return cls(name, tuple(shape), Box.whole(tuple(shape)), tuple(range(len(shape))))
+
+    def shards(self, held: Sequence[Held], primary: bool, is_buffer: bool = False) -> Iterator[Shard]:
+        for box, memory in held:
+            if (common := box.overlap(self.box)) is not None:
+                region = memory[common.slices(within=box)]
+                sizes = [1 if dim is None else region.size(dim) for dim in self.dims]
+                strides = [1 if dim is None else region.stride(dim) for dim in self.dims]
+                offset = tuple(0 if dim is None else common.offset[dim] - self.box.offset[dim] for dim in self.dims)
+                yield Shard(self.name, self.shape, offset, region.as_strided(sizes, strides), primary, is_buffer)
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and persistent buffers, with tied ones once, under the name that is tied to."""
+    state = model.state_dict(keep_vars=True)
+    followers = getattr(model, "all_tied_weights_keys", None) or {}
+    first_name: dict[int, str] = {}
+    for name in sorted(state, key=lambda name: name in followers):
+        first_name.setdefault(id(state[name]), name)
+    return {name: tensor for name, tensor in state.items() if first_name[id(tensor)] == name}
+
+
+def saved_parts(model: nn.Module) -> dict[str, list[SavedPart]]:
+    """Map each stored tensor of an unsharded model to the saved tensors that it is made of."""
+    blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored_tensors(model).items()}
+    name_of = {id(blank): name for name, blank in blanks.items()}
+    with _KeepingViews():
+        saved = compat.as_saved(model, dict(blanks))
+    parts = defaultdict(list)
+    for saved_name, view in saved.items():
+        base = view if view._base is None else view._base
+        if id(base) in name_of and (part := _locate(saved_name, view, base)):
+            parts[name_of[id(base)]].append(part)
+
+    # A tensor that saving permutes or joins to another keeps its name in memory, which transformers loads as well.
+    def tile(name: str) -> bool:
+        return bool(parts[name]) and sum(part.box.numel for part in parts[name]) == blanks[name].numel()
+
+    return {name: parts[name] if tile(name) else [SavedPart.all_of(name, blanks[name].shape)] for name in blanks}
+
+
+class _KeepingViews(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function in (Tensor.contiguous, Tensor.clone) else function(*args, **(kwargs or {}))
+
+
+def _locate(name: str, view: Tensor, base: Tensor) -> SavedPart | None:
+    dim_of_stride = {stride: dim for dim, stride in enumerate(base.stride()) if base.size(dim) > 1}
+    offset, rest = [0] * base.ndim, int(view.storage_offset())
+    for stride, dim in dim_of_stride.items():
+        offset[dim], rest = divmod(rest, stride)
+    size = [1] * base.ndim
+    dims: list[int | None] = []
+    for length, stride in zip(view.shape, view.stride(), strict=True):
+        dims.append(source := dim_of_stride.get(stride) if length > 1 else None)
+        if length > 1:
+            if source is None or offset[source] + length > base.size(source):
+                return None
+            size[source] = length
+    return SavedPart(name, tuple(view.shape), Box(tuple(offset), tuple(size)), tuple(dims))

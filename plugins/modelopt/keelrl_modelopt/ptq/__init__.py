@@ -1,0 +1,1 @@
+"""Post-training quantization, and ModelOpt's export format."""

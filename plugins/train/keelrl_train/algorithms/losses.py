@@ -1,0 +1,113 @@
+"""The losses, as keelrl's `LossFunction`s: each returns one micro-batch's share, and so do its metrics."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import attrs
+import torch
+from torch import Tensor
+
+from keelrl_train.config.sections import GrpoConfig
+
+Batch = Mapping[str, Any]
+Share = tuple[Tensor, dict[str, Tensor]]
+
+MAX_LOG_RATIO = 40.0  # Far outside any clip range, and far inside float32 once exponentiated.
+
+
+@attrs.frozen
+class GrpoLoss:
+    """The clipped policy gradient of GRPO and its relatives.
+
+    Reads `advantages [B]`, and where present, laid out like `logprobs`: `old_logprobs` (without them the batch is
+    on-policy), `sampler_logprobs` and `reference_logprobs`.
+    """
+
+    config: GrpoConfig = attrs.field(factory=GrpoConfig)
+    max_new_tokens: int = 1
+    """The length by which `normalize: constant` divides."""
+
+    @property
+    def needs_entropy(self) -> bool:
+        return self.config.entropy_coef > 0
+
+    def active_rows(self, data: Batch) -> Tensor:
+        """Mark the rows that add to the loss. If none does, one is still computed, to measure the mismatch."""
+        scored = _scored(data).any(dim=1)
+        if self.config.kl_coef or self.config.entropy_coef:
+            return scored
+        active: Tensor = scored & (data["advantages"] != 0)
+        return active if active.any() else scored & (scored.cumsum(0) == 1)
+
+    def __call__(self, logprobs: Tensor, data: Batch, global_valid_seqs: Tensor, global_valid_toks: Tensor) -> Share:
+        config, scored = self.config, _scored(data)
+        tokens, sequences = global_valid_toks.clamp(min=1), global_valid_seqs.clamp(min=1)
+        lengths = scored.sum(dim=1, keepdim=True).clamp(min=1)
+        old_logprobs = data.get("old_logprobs", logprobs.detach())
+
+        log_ratio = _log_ratio(logprobs, old_logprobs, scored)
+        if config.ratio == "sequence":
+            log_ratio = log_ratio.sum(dim=1, keepdim=True) / lengths
+        ratio, advantages = log_ratio.exp(), data["advantages"][:, None]
+        clip_high = config.clip_low if config.clip_high is None else config.clip_high
+        plain, clipped = ratio * advantages, ratio.clamp(1 - config.clip_low, 1 + clip_high) * advantages
+        token_losses = -torch.minimum(plain, clipped)
+        metrics = {"computed_tokens": scored.sum(), "clipped_tokens": (scored & (clipped < plain)).sum()}
+
+        if "sampler_logprobs" in data:
+            drift = _log_ratio(old_logprobs, data["sampler_logprobs"], scored)
+            metrics["mismatch_sum"] = (drift.abs().exp() * scored).sum()
+            if config.importance_cap is not None:
+                token_losses = token_losses * drift.exp().clamp(max=config.importance_cap)
+        if config.kl_coef:
+            gap = _log_ratio(data["reference_logprobs"], logprobs, scored)
+            kl = gap.expm1() - gap
+            token_losses = token_losses + config.kl_coef * kl
+            metrics["kl_sum"] = kl.detach().sum()
+
+        divisors = {"token": tokens, "sequence": lengths * sequences, "constant": sequences * self.max_new_tokens}
+        loss = (token_losses * scored / divisors[config.normalize]).sum()
+        if config.entropy_coef:
+            loss = loss - config.entropy_coef * torch.where(scored, data["entropy"], 0.0).sum() / tokens
+        return loss, metrics
+
+
+@attrs.frozen
+class SftLoss:
+    """The mean negative logprob of the scored tokens."""
+
+    temperature: ClassVar[float] = 1.0
+
+    def __call__(self, logprobs: Tensor, data: Batch, global_valid_seqs: Tensor, global_valid_toks: Tensor) -> Share:
+        return -torch.where(_scored(data), logprobs, 0.0).sum() / global_valid_toks.clamp(min=1), {}
+
+
+@attrs.frozen
+class DpoLoss:
+    """The sigmoid loss of DPO. A pair is two rows with one `unit_id`, of which one is `chosen`.
+
+    Reads those two columns, and `reference_logprobs` at temperature 1.
+    """
+
+    beta: float = 0.1
+    temperature: ClassVar[float] = 1.0
+
+    def __call__(self, logprobs: Tensor, data: Batch, global_valid_seqs: Tensor, global_valid_toks: Tensor) -> Share:
+        rewards = self.beta * torch.where(_scored(data), logprobs - data["reference_logprobs"], 0.0).sum(dim=1)
+        units, pair_of_row = data["unit_id"].unique(return_inverse=True)
+        margins = rewards.new_zeros(len(units)).index_add(
+            0, pair_of_row, torch.where(data["chosen"], rewards, -rewards)
+        )
+        pairs = (global_valid_seqs / 2).clamp(min=1)
+        metrics = {"margin": margins.detach().sum() / pairs, "accuracy": (margins > 0).sum() / pairs}
+        return -torch.nn.functional.logsigmoid(margins).sum() / pairs, metrics
+
+
+def _scored(data: Batch) -> Tensor:
+    scored: Tensor = data["token_mask"].bool()
+    return scored & data["sample_mask"].bool()[:, None] if "sample_mask" in data else scored
+
+
+def _log_ratio(above: Tensor, below: Tensor, scored: Tensor) -> Tensor:
+    # Masked before anything is exponentiated: multiplying by the mask afterwards would make inf * 0.
+    return torch.where(scored, above - below, 0.0).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)

@@ -1,0 +1,78 @@
+"""From a file, a dict or keywords to a `TrainConfig`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from keelrl import ConfigError, discovery
+from keelrl.schema import marked, unstructure
+from keelrl_train.config.files import SHORTHANDS, read_config
+from keelrl_train.config.sections import FAMILY, GrpoConfig, TrainConfig
+
+ConfigSource = TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None
+
+# Keys that may name a file. An index into a list is left out.
+_PATH_KEYS = ("data.train", "data.eval", "policy.model_name")
+_CODE_KEYS = ("reward", "reward.function", "environment", "environment.factory")
+
+
+def load_config(config: ConfigSource = None, /, *overrides: str, **keys: Any) -> TrainConfig:
+    """Read a YAML file with its `key.sub=value` overrides, or take a dict, and merge `keys` into it.
+
+    A relative path in a file is looked for beside that file first. One in an override is from the working directory.
+    """
+    return TrainConfig.from_dict(merge(read_keys(config, overrides), keys))
+
+
+def read_keys(config: ConfigSource, overrides: Sequence[str] = ()) -> Mapping[str, Any]:
+    if isinstance(config, str | os.PathLike):
+        overridden = {override.partition("=")[0].strip() for override in overrides}
+        anchored: Mapping[str, Any] = _anchor(read_config(config, overrides), "", Path(config).parent, overridden)
+        return anchored
+    if overrides:
+        raise ConfigError(f"Overrides such as {overrides[0]!r} apply to a config file. Use keywords instead.")
+    return _as_written(config) if isinstance(config, TrainConfig) else config or {}
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return `base` with `changes`. Where both have a mapping, the two are merged in turn."""
+    merged = dict(base)
+    for key, value in changes.items():
+        before, section = base.get(key), f"{prefix}{key}"
+        if section in SHORTHANDS and (isinstance(before, str) or callable(before)):
+            before = {SHORTHANDS[section]: before}
+        if isinstance(value, Mapping) and isinstance(before, Mapping):
+            value = merge(before, value, f"{section}.")
+        merged[key] = value
+    return merged
+
+
+def _as_written(config: TrainConfig) -> dict[str, Any]:
+    """Return a config's keys without those that follow from others, so that they follow a change too."""
+    keys: dict[str, Any] = unstructure(config)
+    defaults = unstructure(GrpoConfig(**FAMILY.get(config.algorithm, {})))
+    keys["grpo"] = {key: value for key, value in keys["grpo"].items() if value != defaults[key]}
+    if config.policy.seed == config.seed:
+        del keys["policy"]["seed"]
+    return keys
+
+
+def _anchor(value: Any, key: str, folder: Path, overridden: set[str]) -> Any:
+    if key in overridden:
+        return value
+    if isinstance(value, Mapping):
+        return {name: _anchor(item, f"{key}.{name}".lstrip("."), folder, overridden) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_anchor(item, key, folder, overridden) for item in value]
+    if not isinstance(value, str) or not (key in _PATH_KEYS + _CODE_KEYS or _is_plugins_path(key)):
+        return value
+    file = value.rpartition(":")[0] if key in _CODE_KEYS else value
+    return str(folder.absolute() / value) if file and (folder / file).exists() else value
+
+
+def _is_plugins_path(key: str) -> bool:
+    match key.split("."):
+        case ["policy", section, name] if section in discovery.names("keelrl_config_sections"):
+            return name in marked(discovery.load("keelrl_config_sections", section), "path")
+    return False

@@ -1,0 +1,1 @@
+"""From sources to rows, and from rows to tokens."""

@@ -1,0 +1,1 @@
+"""Episodes, and what answers and scores them."""

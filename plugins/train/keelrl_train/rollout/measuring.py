@@ -1,0 +1,46 @@
+"""Score a policy on held-out prompts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
+from statistics import fmean
+
+from keelrl import Policy
+from keelrl_train import seeds
+from keelrl_train.rollout.episodes import Episode, Task
+from keelrl_train.timing import Stopwatch
+
+ROWS_AT_ONCE = 256
+
+
+def play_all(policy: Policy, task: Task, samples: int, seed: int) -> Iterator[list[Episode]]:
+    """Yield the episodes of each prompt in turn. A single sample is greedy."""
+    generate = partial(policy.generate, greedy=samples == 1)
+    for number, prompts in enumerate(task.prompts.chunks(max(1, ROWS_AT_ONCE // samples))):
+        episodes = task.play(generate, prompts, samples, seeds.derive(seed, "eval", number), Stopwatch())
+        yield from (episodes[first : first + samples] for first in range(0, len(episodes), samples))
+
+
+def held_out_metrics(policy: Policy, task: Task, seed: int) -> dict[str, float]:
+    episodes = [episode for (episode,) in play_all(policy, task, 1, seed)]
+    return {
+        "eval_reward": fmean(episode.reward for episode in episodes),
+        **term_means(episodes, "eval_reward/"),
+        "eval_response_length": fmean(sum(episode.scored) for episode in episodes),
+        "eval_skipped_rows": len(task.prompts) - len(episodes),
+    }
+
+
+def term_means(episodes: Iterable[Episode], prefix: str) -> dict[str, float]:
+    """Average each term of the reward, before its weight, over the episodes that it applied to."""
+    scores = defaultdict(list)
+    for episode in episodes:
+        for label, score in episode.reward_terms.items():
+            scores[prefix + label].append(score)
+    return {name: fmean(values) for name, values in scores.items()}
+
+
+def pass_at(k: int, samples: int, correct: int) -> float:
+    """Return the chance that `k` of `samples`, drawn without replacement, include a correct one."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
