@@ -1,5 +1,6 @@
 """Text and conversations to tokens, with a mask over what the model is to say. Works with any chat template."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -36,10 +37,11 @@ class Tokens:
 class Renderer:
     """A tokenizer with the run's settings for chat."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Any, config: DataConfig, vocab_size: int, stop_ids: Sequence[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.config = config
+        self.stop_ids: frozenset[int] = frozenset({*stop_ids, tokenizer.eos_token_id} - {None})
         bos = tokenizer.bos_token_id
         self._start: list[int] = [bos] if tokenizer.encode("a")[:1] == [bos] else []
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -50,7 +52,14 @@ class Renderer:
         tokenizer = pretrained.load_tokenizer()
         if tokenizer is None:
             raise ModelError(f"{pretrained.name} has no tokenizer, and training on text needs one.")
-        return cls(tokenizer, config, pretrained.vocab_size)
+        return cls(tokenizer, config, pretrained.vocab_size, pretrained.eos_token_ids)
+
+    def for_row(self, row: Mapping[str, Any]) -> "Renderer":
+        """Return a renderer that also gives the template the row's `chat_template_kwargs`."""
+        variables = {**self.config.chat_template_kwargs, **(row.get("chat_template_kwargs") or {})}
+        renderer = copy.copy(self)
+        renderer.config = attrs.evolve(self.config, chat_template_kwargs=variables)
+        return renderer
 
     def encode(self, text: str) -> list[int]:
         try:
@@ -64,6 +73,10 @@ class Renderer:
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False))
+
+    def raw(self, ids: Sequence[int]) -> str:
+        """Decode a reply with its markers, such as those of a tool call, but without the token that ended it."""
+        return self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids, keep_special=True)
 
     def prepare(self, prompt: Any) -> Text:
         """Check a prompt, and apply `data.chat` and `data.system_prompt` to it."""
@@ -111,7 +124,9 @@ class Renderer:
                 scored[start:end] = [True] * (end - start)
         return Tokens(ids, scored)
 
-    def bridge(self, history: Text, last_token: int, observation: Text, tools: Tools = None) -> list[int]:
+    def bridge(
+        self, history: Text, last_token: int, observation: Text, tools: Tools = None, reply: Message | None = None
+    ) -> list[int]:
         """Return the tokens between a sampled reply to `history` and the next reply. The reply is never rendered."""
         if isinstance(observation, str):
             return self.encode(observation)
