@@ -1,13 +1,13 @@
 """What a policy rank and a rollout rank do alike: keep one engine for each of their channels."""
 
 import asyncio
-import threading
 import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import attrs
@@ -20,6 +20,7 @@ from keelrl.config import RefitConfig
 from keelrl.errors import KeelError, RefitError, describe
 from keelrl.layout import Box
 from keelrl.refit.plan import Channel
+from keelrl.toolkit.threads import start_thread
 
 PATIENCE = 2
 """A whole transfer may take this many of an engine's timeouts, so that the engine's more exact error comes first."""
@@ -117,23 +118,19 @@ class Endpoint(ABC):
     def start(self, work: Callable[[int], Coroutine[Any, Any, None]]) -> Mapping[int, Future[None]]:
         """Run `work` for each channel in a thread of its own, since an engine may block its event loop."""
         self._deadline = time.monotonic() + PATIENCE * self.config.timeout_seconds
-        self._running = {index: Future() for index in self.channels}
         gpu = device.default_device().index or 0
 
-        def run(index: int, future: Future[None]) -> None:
+        def run(index: int) -> None:
             try:
                 device.select_device(gpu)
                 with torch.no_grad():
                     asyncio.run(work(index))
-            except BaseException as error:
+            except BaseException:
                 with suppress(Exception):
                     self.engines[index].finalize()  # Peers learn of it at once, and need not wait for their timeout.
-                future.set_exception(error)
-            else:
-                future.set_result(None)
+                raise
 
-        for index, future in self._running.items():
-            threading.Thread(target=run, args=(index, future), name=f"keelrl-refit-{index}", daemon=True).start()
+        self._running = {index: start_thread(partial(run, index), f"refit-{index}") for index in self.channels}
         return self._running
 
     def seconds_left(self) -> float:

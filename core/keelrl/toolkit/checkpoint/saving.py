@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import re
-import threading
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
@@ -36,6 +34,7 @@ from keelrl.toolkit.checkpoint.index import (
 from keelrl.toolkit.checkpoint.pieces import write_on_every_rank, write_pieces
 from keelrl.toolkit.checkpoint.source import Checkpointable
 from keelrl.toolkit.parallel.shards import MOMENTS, Shard
+from keelrl.toolkit.threads import start_thread
 
 LOGGER = logging.getLogger(__name__)
 
@@ -61,21 +60,19 @@ def save(
     draft = workers.once(partial(_Draft.begin, weights, optimizer))
     settings = {key: unstructure(getattr(config, key)) for key in ("model_name", "optimizer", "scheduler")}
     blank = Index(tables={}, progress=progress, settings=settings)
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()
     if not background:
         _finish(workers, draft, blank, from_snapshot=False)
-        future.set_result(None)
-        return future
+        saved: Future[None] = Future()
+        saved.set_result(None)
+        return saved
     try:
         write_on_every_rank(workers, _take_snapshot, weights, with_optimizer=optimizer is not None)
         finish = partial(_finish, workers.aside(), draft, blank, from_snapshot=True)
     except BaseException:
         draft.discard()
         raise
-    _running[workers] = future
-    threading.Thread(target=_resolve, args=(future, finish), name="keelrl-save").start()
-    return future
+    _running[workers] = start_thread(finish, "save", daemon=False)
+    return _running[workers]
 
 
 def wait_for_save(workers: WorkerGroup) -> None:
@@ -89,18 +86,12 @@ def _finish(workers: WorkerGroup, draft: _Draft, blank: Index, from_snapshot: bo
         parts = write_on_every_rank(workers, _write_part, draft.weights, draft=draft, from_snapshot=from_snapshot)
         tables = {name: Table.join(part.tables.get(name, Table()) for part in parts) for name in parts[0].tables}
         workers.once(partial(draft.commit, attrs.evolve(blank, tables=tables, plugin_values=parts[0].plugin_values)))
+    except Exception as error:
+        if from_snapshot:
+            LOGGER.warning("A save in the background failed: %s", error)
+        raise
     finally:
         draft.discard()
-
-
-def _resolve(future: Future[None], work: Callable[[], None]) -> None:
-    try:
-        work()
-    except Exception as error:
-        LOGGER.warning("A save in the background failed: %s", error)
-        future.set_exception(error)
-    else:
-        future.set_result(None)
 
 
 @attrs.frozen

@@ -3,12 +3,12 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
 from keelrl.cluster import Method
 from keelrl.distributed import get_rank_safe, get_world_size_safe
+from keelrl.toolkit.threads import start_thread
 
 _alone = ContextVar("alone", default=False)
 
@@ -36,8 +36,7 @@ def invoke(worker: object, method: Method, kwargs: Mapping[str, Any]) -> Any:
         asyncio.get_running_loop()
     except RuntimeError:
         return asyncio.run(result)
-    with ThreadPoolExecutor(1) as thread:  # A notebook's own loop is running in this thread.
-        return thread.submit(asyncio.run, result).result()
+    return start_thread(lambda: asyncio.run(result), "worker").result()  # A notebook's own loop runs in this thread.
 
 
 def close(worker: object) -> None:

@@ -1,13 +1,12 @@
 """Await things that know nothing of asyncio."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
 from keelrl.errors import RefitError
+from keelrl.toolkit.threads import start_thread
 
 Result = TypeVar("Result")
 
@@ -26,14 +25,4 @@ async def poll(ready: Callable[[], bool], timeout_seconds: float, peer: str) -> 
 
 def in_thread(blocking: Callable[[], Result]) -> asyncio.Future[Result]:
     """Like `asyncio.to_thread`, but a call that never returns holds up neither the loop's end nor the process's."""
-    outcome: Future[Result] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(blocking())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="keelrl-transport", daemon=True).start()
-    return asyncio.wrap_future(outcome)
+    return asyncio.wrap_future(start_thread(blocking, "transport"))

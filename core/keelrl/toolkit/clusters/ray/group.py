@@ -11,6 +11,7 @@ from keelrl.errors import ConfigError, KeelError, WorkerError
 from keelrl.toolkit.clusters import hosting
 from keelrl.toolkit.clusters.ray import wire
 from keelrl.toolkit.clusters.ray.actors import ActorGroup
+from keelrl.toolkit.threads import start_thread
 
 _CLOSE_SECONDS = 10.0
 
@@ -31,18 +32,14 @@ class RayWorkerGroup(WorkerGroup):
         self, method: Method, kwargs_per_rank: Sequence[Mapping[str, Any]], timeout: float | None = None
     ) -> Future[list[Any]]:
         parcels = self._pack_calls(method, kwargs_per_rank)
-        future: Future[list[Any]] = Future()
-        earlier, self._last_submitted = self._last_submitted, [future]
+        earlier = self._last_submitted
 
-        def run() -> None:
+        def run() -> list[Any]:
             wait(earlier)
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(self._exchange("run", parcels, timeout or self._timeout))
-                except Exception as error:
-                    future.set_exception(error)
+            return self._exchange("run", parcels, timeout or self._timeout)
 
-        threading.Thread(target=run, name=f"keelrl-{self._actor_group.name}", daemon=True).start()
+        future = start_thread(run, self._actor_group.name)
+        self._last_submitted = [future]
         return future
 
     def call_each(self, method: Method, kwargs_per_rank: Sequence[Mapping[str, Any]]) -> list[Any]:
