@@ -25,6 +25,7 @@ KINDS = {
     "keelrl_policy_backends": "backend",
     "keelrl_checkpoint_engines": "transport",
     "keelrl_generators": "generator",
+    "keelrl_devices": "device",
     "keelrl_rewards": "reward",
     "keelrl_commands": "command",
     "keelrl_config_sections": "config section",
@@ -32,8 +33,9 @@ KINDS = {
 }
 
 INSTALL_HINTS = {
-    **{name: f"keelrl-plugin-{name}" for name in ("dtensor", "megatron", "vllm", "modelopt", "train")},
+    **{name: f"keelrl-plugin-{name}" for name in ("dtensor", "megatron", "vllm", "modelopt", "simulate", "train")},
     **{name: f"keelrl-plugin-checkpoint-{name}" for name in ("nixl", "ipc", "collective", "delta")},
+    "simulated": "keelrl-plugin-simulate",
     "hf": "keelrl-plugin-dtensor",
 }
 

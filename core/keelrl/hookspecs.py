@@ -15,6 +15,7 @@ import pluggy
 if TYPE_CHECKING:
     from keelrl.checkpoint_engine import CheckpointEngine
     from keelrl.config import PolicyConfig
+    from keelrl.device import Accelerator
     from keelrl.interfaces import GenerationInterface, PolicyInterface
 
 hookspec = pluggy.HookspecMarker("keelrl")
@@ -39,6 +40,10 @@ class Hooks(Protocol):
     @hookspec
     def keelrl_generators(self) -> Mapping[str, type[GenerationInterface] | str]:
         """Name the generators that `load_generator` returns and `generation.backend` selects."""
+
+    @hookspec
+    def keelrl_devices(self) -> Mapping[str, type[Accelerator] | str]:
+        """Name the accelerators that the environment variable `KEELRL_DEVICE` selects."""
 
     @hookspec
     def keelrl_rewards(self) -> Mapping[str, Callable[..., Any] | str]:

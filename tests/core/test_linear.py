@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from keelrl import device
 from keelrl.toolkit.cpu import matmul as module
 from keelrl.toolkit.cpu.matmul import linear
 
@@ -14,7 +13,7 @@ from keelrl.toolkit.cpu.matmul import linear
 def onednn(request, monkeypatch):
     chosen = request.param and torch.backends.mkldnn.is_available()
     monkeypatch.setattr(module, "onednn_is_faster", lambda: chosen)
-    monkeypatch.setattr(device, "has_cuda", lambda: False)
+    monkeypatch.setenv("KEELRL_DEVICE", "cpu")
     torch.manual_seed(0)
     return chosen
 

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -59,7 +58,7 @@ class PolicyCheckpointEngineMixin(ABC):
 
     def _checkpoint_engine_method(self, name: str) -> Callable[..., Any]:
         steps: dict[str, Callable[..., Any]] = {
-            "checkpoint_engine_total_memory_bytes": _total_memory_bytes,
+            "checkpoint_engine_total_memory_bytes": lambda: device.memory().total,
             "init_checkpoint_engine": self._init_checkpoint_engine,
             "prepare_checkpoint_engine": lambda: self._require_checkpoint_engine().prepare(),
             "init_checkpoint_engine_process_group": self._join_checkpoint_engine_group,
@@ -98,12 +97,6 @@ class PolicyCheckpointEngineMixin(ABC):
         if self.checkpoint_engine is None:
             raise RefitError("This worker has no checkpoint engine yet. Call init_checkpoint_engine first.")
         return self.checkpoint_engine
-
-
-def _total_memory_bytes() -> int:
-    if device.has_cuda():
-        return int(torch.cuda.get_device_properties(device.default_device()).total_memory)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 class ShardSendMixin(PolicyCheckpointEngineMixin):

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from keelrl.compat import renamed_members
+from keelrl.device import is_accelerator
 from keelrl.toolkit.attention import varlen
 from keelrl.toolkit.attention.prefix_keys import PrefixKeys
 from keelrl.toolkit.cpu.attention import Node, attend_by_node, can_attend_by_node, nodes_of
@@ -195,7 +196,7 @@ class _Bucket:
         else:
             causal = self._whole_rows and options.reach.covers(key_length)
             # CUDA's kernel for masks and for float32 has no grouped-query form.
-            if query.is_cuda and (not causal or query.dtype == torch.float32):
+            if is_accelerator(query) and (not causal or query.dtype == torch.float32):
                 key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
             mask = None if causal else self._mask(options.reach)
             output = scaled_dot_product_attention(

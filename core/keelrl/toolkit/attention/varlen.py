@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention.varlen import varlen_attn
 
+from keelrl.device import is_accelerator
 from keelrl.toolkit.packing.pack import Pack
 
 LOGGER = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ def _takes_grouped_queries(kernel: Kernel) -> bool:
 @cache
 def fused_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> Kernel | None:
     """Return torch's kernel where it exists for such heads, and gives the right answer on a small tree."""
-    if device.type != "cuda" or dtype == torch.float32:
+    if not is_accelerator(device) or dtype == torch.float32:
         return None
     try:
         if aligns_at_the_end(varlen_attn, device, dtype, head_dim):

@@ -18,7 +18,7 @@ _users = 0
 
 
 def tunes_for_cpu() -> bool:
-    return not device.has_cuda() and os.environ.get("KEELRL_CPU_TUNING") != "0"
+    return not device.has_accelerator() and os.environ.get("KEELRL_CPU_TUNING") != "0"
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from keelrl import ParallelConfig
+from keelrl.device import has_cuda
 
 
 @attrs.frozen
@@ -52,7 +53,7 @@ class Mesh:
 
 def shard(module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, offload: bool) -> None:
     """Make `module` one unit of FSDP, whose gradients are summed in float32 rather than averaged."""
-    policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
+    policy = CPUOffloadPolicy(pin_memory=has_cuda()) if offload else OffloadPolicy()
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     unit = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=policy)
     unit.set_gradient_divide_factor(1.0)

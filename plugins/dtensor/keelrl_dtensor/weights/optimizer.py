@@ -50,7 +50,7 @@ class Optimizer:
         for (moment, weight), tensor in self._moments.items():
             if on_device:
                 self._moments[moment, weight] = tensor.to(weight.tensor.device)
-            elif tensor.is_cuda:
+            elif device.is_accelerator(tensor):
                 self._moments[moment, weight] = device.to_host(tensor)
 
     def _moment(self, moment: Moment, weight: Weight) -> Tensor:
