@@ -1,21 +1,29 @@
-"""Load the functions and classes that a config names, and report their errors in a line."""
+"""Load and call the functions and classes that a config names, and report their errors in a line."""
 
+import asyncio
 import hashlib
 import importlib.util
+import inspect
+import math
 import pkgutil
 import sys
 import sysconfig
+import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from keelrl import ConfigError, DataError, KeelError
 from keelrl.schema import suggest
+from keelrl.toolkit.threads import start_thread
+from keelrl_train.deadlines import DeadlineMissed, interruptible
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent), "<")
+_starting_the_loop = threading.Lock()
 
 
 def load_callable(spec: str | Callable[..., Any], key: str) -> Callable[..., Any]:
@@ -45,18 +53,57 @@ def spec_of(value: Any) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
+def call_user_code(who: str, function: Callable[[], Any], seconds: float | None = None) -> Any:
+    """Return the result of a plain or async function. If it raises or takes over `seconds`, the error names `who`.
+
+    A run that is told to stop breaks the call off too.
+    """
+    try:
+        with blamed(who):
+            return interruptible(lambda: _awaited(who, function()), seconds or math.inf)
+    except DeadlineMissed:
+        raise timed_out(who, seconds or 0) from None
+
+
+def timed_out(who: str, seconds: float) -> DataError:
+    return DataError(f"{who} timed out: it took over {seconds:g} s, its timeout_seconds.")
+
+
 @contextmanager
 def blamed(who: str, kind: type[KeelError] = DataError) -> Iterator[None]:
-    """Turn an error of the user's code into one of ours that says where it was raised."""
+    """Turn whatever the user's code raises, `SystemExit` too, into an error of ours that says where."""
     try:
         yield
-    except KeelError:
+    except (KeelError, KeyboardInterrupt, GeneratorExit, DeadlineMissed):
         raise
-    except Exception as error:
+    except BaseException as error:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
         place = f" ({theirs[-1].filename}:{theirs[-1].lineno})" if theirs else ""
         raise kind(f"{who} raised {type(error).__name__}: {error}{place}") from error
+
+
+def _awaited(who: str, result: Any) -> Any:
+    async def guarded(coroutine: Coroutine[Any, Any, Any]) -> Any:
+        with blamed(who):  # A SystemExit would end the event loop.
+            return await coroutine
+
+    if not inspect.iscoroutine(result):
+        return result
+    with _starting_the_loop:
+        future = asyncio.run_coroutine_threadsafe(guarded(result), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    # One loop for all steps, since an async client is bound to the loop that first used it.
+    loop = asyncio.new_event_loop()
+    start_thread(loop.run_forever, "keelrl-async")
+    return loop
 
 
 def _run_file(path: Path, key: str) -> ModuleType:

@@ -10,15 +10,17 @@ from typing import Any
 
 import keelrl
 from keelrl import ConfigError, DataError
+from keelrl.toolkit.threads import start_thread
 from keelrl_train.config.sections import RewardConfig
 from keelrl_train.data.dataset import Row, Split, cell
-from keelrl_train.rollout.rewards.calling import DeadlineMissed, call_here, start
-from keelrl_train.user_code import blamed, load_callable, name_of
+from keelrl_train.deadlines import interruptible
+from keelrl_train.user_code import call_user_code, load_callable, name_of, timed_out
 
 Columns = Mapping[str, list[Any]]
 Scores = list[float | None]
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "raw_completions")
+_ONLY_BY_NAME = ("completion_ids", "raw_completions")
 
 
 class Term:
@@ -29,6 +31,7 @@ class Term:
         named = isinstance(config.function, str) and ":" not in config.function and ".py" not in config.function
         self.function = keelrl.load_reward(config.function) if named else load_callable(config.function, "reward")
         self.label = config.label or (config.function if named else name_of(self.function))
+        self._who = f"The reward {self.label!r}"
         self._parameters = inspect.signature(self.function).parameters.values()
         self._is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
         self.needs = {
@@ -52,53 +55,42 @@ class Term:
         """Start a concurrent function, and return what waits for its scores. Any other is called only then."""
         keywords, count = self._keywords(columns), len(columns["completions"])
         if not (self.config.threads or self._is_async):
-            return partial(self._call, keywords, count)
-        size = math.ceil(count / max(1, self.config.threads))
-        parts = [slice(first, first + size) for first in range(0, count, size)]
-        futures = [start(partial(self.function, **{key: keywords[key][part] for key in keywords})) for part in parts]
-        deadline = time.monotonic() + self.config.timeout_seconds
+            return partial(self._call, keywords, count, self.config.timeout_seconds)
+        size, seconds = math.ceil(count / max(1, self.config.threads)), self.config.timeout_seconds
+        deadline, futures = time.monotonic() + seconds, []
+        for first in range(0, count, size):
+            part = {name: values[first : first + size] for name, values in keywords.items()}
+            futures.append(start_thread(partial(self._call, part, min(size, count - first), None), "keelrl-reward"))
 
         def finish() -> Scores:
-            if wait(futures, max(0.0, deadline - time.monotonic())).not_done:
-                raise self._too_slow()
-            with blamed(f"The reward {self.label!r}"):
-                results = [
-                    (future.result(), len(range(count)[part])) for future, part in zip(futures, parts, strict=True)
-                ]
-            return [score for result, expected in results for score in self._checked(result, expected)]
+            if interruptible(partial(wait, futures, max(0.0, deadline - time.monotonic()))).not_done:
+                raise timed_out(self._who, seconds)
+            return [score for future in futures for score in future.result()]
 
         return finish
 
-    def _call(self, keywords: Columns, count: int) -> Scores:
-        try:
-            with blamed(f"The reward {self.label!r}"):
-                return self._checked(call_here(partial(self.function, **keywords), self.config.timeout_seconds), count)
-        except DeadlineMissed:
-            raise self._too_slow() from None
+    def _call(self, keywords: Columns, count: int, seconds: float | None) -> Scores:
+        return self._checked(call_user_code(self._who, partial(self.function, **keywords), seconds), count)
 
     def _keywords(self, columns: Columns) -> Columns:
         declared = {parameter.name for parameter in self._parameters}
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters)
-        sources = {name: name for name in columns if name in declared or (takes_any and name != "completion_ids")}
+        sources = {name: name for name in columns if name in declared or (takes_any and name not in _ONLY_BY_NAME)}
         return {name: list(columns[column]) for name, column in (sources | self.needs).items()}
 
     def _column_for(self, parameter: str, split: Split, answer_key: str, named: bool) -> str:
         if parameter == "answer" and (named or not split.find("answer")):
-            return split.column(answer_key, f"The reward {self.label!r} needs it: set data.answer_key.")
+            return split.column(answer_key, f"{self._who} needs it: set data.answer_key.")
         given = "`prompts`, `completions` and each other column"
-        return split.column(parameter, f"The reward {self.label!r} asks for it, and is called with {given}.")
+        return split.column(parameter, f"{self._who} asks for it, and is called with {given}.")
 
     def _checked(self, result: Any, count: int) -> Scores:
         scores = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(scores, list | tuple):
-            raise DataError(f"The reward {self.label!r} must return a list of {count} numbers, not {result!r:.80}.")
+            raise DataError(f"{self._who} must return a list of {count} numbers, not {result!r:.80}.")
         if len(scores) != count:
-            raise DataError(f"The reward {self.label!r} returned {len(scores)} values for {count} completions.")
-        return [None if score is None else finite(score, f"The reward {self.label!r}") for score in scores]
-
-    def _too_slow(self) -> DataError:
-        seconds = self.config.timeout_seconds
-        return DataError(f"The reward {self.label!r} timed out: it took over {seconds:g} s, its timeout_seconds.")
+            raise DataError(f"{self._who} returned {len(scores)} values for {count} completions.")
+        return [None if score is None else finite(score, self._who) for score in scores]
 
 
 class Reward:
