@@ -11,6 +11,8 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # The tests of compatibility run the released commit.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -75,3 +75,13 @@ def test_batches_select_and_join_every_kind_of_column():
     assert (joined["input_lengths"].tolist(), joined["tag"], joined["scale"]) == ([1, 3], ["c", "a"], 2.0)
     with pytest.raises(DataError, match="disagree on the number of rows"):
         _ = BatchedDataDict(first, tag=["a"]).size
+
+
+def test_dtensors_lora_key_is_another_name_for_the_policys():
+    from keelrl_dtensor import DTensorConfig, LoraConfig
+
+    config = PolicyConfig("model", dtensor=DTensorConfig(lora=LoraConfig(rank=2)))
+    assert config == PolicyConfig("model", lora={"rank": 2}, dtensor={})
+    assert config.section("dtensor", DTensorConfig).lora == config.lora
+    with pytest.raises(ConfigError, match=r"dtensor\.lora: is another name for lora, which has a different value"):
+        PolicyConfig("model", lora={"rank": 4}, dtensor={"lora": {"rank": 2}})

@@ -111,3 +111,28 @@ def test_the_command_line_answers_without_torch(argument, python_with_plugins):
 def test_an_error_is_one_message_and_a_failing_status(python_with_plugins):
     result = python_with_plugins("-m", "keelrl", "flops", "/no/such/model")
     assert (result.returncode, result.stderr) == (1, "Error: There is no file or folder /no/such/model.\n")
+
+
+@pytest.mark.parametrize(
+    ("hook", "meant"),
+    [
+        ("keelrl_reward", "keelrl_rewards"),
+        ("keelrl_checkpoint_engine", "keelrl_checkpoint_engines"),
+        ("keelrl_megatron_famillies", "keelrl_megatron_families"),
+        ("keelrl_sandboxes", None),
+        ("keelrl_megatron_kernels", None),
+    ],
+)
+def test_a_misspelt_hook_is_pointed_out_and_a_plugins_own_is_not(hook, meant, caplog):
+    plugin = type("Plugin", (), {hook: keelrl.hookimpl(lambda self: {})})()
+    keelrl.register(plugin)
+    keelrl.unregister(plugin)
+    assert [message.split()[-1] for message in caplog.messages] == ([f"{meant}?"] if meant else [])
+
+
+def test_every_hook_of_our_plugins_has_a_spec():
+    hooks = vars(keelrl.discovery.hooks())
+    assert "keelrl_megatron_families" in hooks
+    ours = {key for key, source in keelrl.discovery.registry().sources.items() if source.distribution}
+    used = [name for name, hook in hooks.items() if any(each.plugin_name in ours for each in hook.get_hookimpls())]
+    assert [name for name in used if not hooks[name].has_spec()] == []

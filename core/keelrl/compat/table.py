@@ -2,6 +2,7 @@
 
 MODULES = {
     "keelrl.cli": "keelrl.cli.app",
+    "keelrl.device": "keelrl.toolkit.cpu.tuning",
     "keelrl.flops.command": "keelrl.cli.flops",
     "keelrl.hf_config": "keelrl.flops.hf_config",
     "keelrl.inventory": "keelrl.cli.inventory",

@@ -1,0 +1,89 @@
+"""Whatever implements the declared interfaces works with `keelrl train`."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+import keelrl
+from keelrl.cli import main
+from keelrl_train import train
+from keelrl_train.config.loading import merge
+from tests.integration import plain_plugin
+from tests.train.conftest import model, settings  # noqa: F401
+from tests.train.support import read_jsonl, same_weights, weights
+
+SGD = {"optimizer": {"name": "sgd", "lr": 0.5}}
+
+
+@pytest.fixture
+def keys(settings):  # noqa: F811
+    keelrl.register(plain_plugin)
+    yield lambda name="run", **changes: merge(settings(name, policy=SGD, data={"eval": 2}), changes)
+    keelrl.unregister(plain_plugin)
+
+
+def generator(name):
+    return {"generation": {"backend": name}}
+
+
+def test_the_command_trains_a_plain_backend_with_a_plain_generator(keys, tmp_path, monkeypatch):
+    config = keys(backend="plain", policy=generator("simple"), reward="tests.train.support:digits", steps=3)
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    monkeypatch.setattr(sys, "argv", ["keelrl", "train", str(tmp_path / "run.yaml"), "grpo.kl_coef=0.1"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    steps = read_jsonl(tmp_path / "run" / "metrics.jsonl")[1:]
+    assert [line["mismatch"] for line in steps] == pytest.approx([1, 1, 1], abs=1e-4)
+    assert steps[-1]["kl"] > 1e-3
+
+
+@pytest.mark.parametrize(("backend", "name"), [("plain", "simple"), ("plain", "reloading"), ("dtensor", "simple")])
+def test_any_pair_learns_what_a_backend_that_samples_does(backend, name, keys):
+    grpo = {"updates_per_rollout": 2, "kl_coef": 0.1}
+    expected = train(keys("own", backend="sampling", grpo=grpo))
+    found = train(keys(backend=backend, policy=generator(name), grpo=grpo))
+    torch.testing.assert_close(weights(found.model_dir), weights(expected.model_dir), atol=1e-4, rtol=0)
+    assert not same_weights(found.model_dir, keys()["policy"]["model_name"])
+
+
+@pytest.mark.parametrize("backend", ["plain", "dtensor"])
+def test_sampling_beside_training_needs_nothing_more(backend, keys):
+    result = train(keys(backend=backend, policy=generator("simple"), grpo={"max_staleness": 1}, steps=3))
+    assert [line["staleness"] for line in result.metrics[1:]] == [0, 1, 1]
+
+
+def test_a_plain_backend_refits_a_generator_of_ours(keys):
+    result = train(keys(backend="plain", policy=generator("hf")))
+    assert [line["mismatch"] for line in result.metrics[1:]] == pytest.approx([1, 1], abs=1e-4)
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "dpo"])
+def test_a_plain_backend_learns_what_dtensor_does(algorithm, keys):
+    expected, found = (
+        train(keys(name, backend=name, algorithm=algorithm, reward=None)) for name in ("dtensor", "plain")
+    )
+    torch.testing.assert_close(weights(found.model_dir), weights(expected.model_dir), atol=1e-4, rtol=0)
+
+
+def test_a_plain_backend_resumes_from_its_own_files(keys):
+    whole = train(keys("whole", backend="sampling", steps=4))
+    train(keys(backend="sampling", steps=2, checkpoint_every=2))
+    assert same_weights(train(keys(backend="sampling", steps=4)).model_dir, whole.model_dir)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, "Backend cannot sample. Set generation.backend"),
+        ({"policy": {"lora": {}}}, "Backend has no LoRA"),
+        ({"policy": {"modelopt": {"quant_cfg": "FP8_DEFAULT_CFG"}}}, "runs no transform"),
+        ({"policy": {"megatron": {"moe_aux_loss_coeff": 0.1}}}, "only the megatron backend"),
+        ({"policy": {"generation": {"backend": "simple", "refit_transport": "ipc"}}}, "refit_transport needs"),
+        ({"algorithm": "dpo", "reward": None, "policy": {"generation": {"temperature": 0.5}}}, "at temperature 1.0"),
+    ],
+)
+def test_what_a_plain_backend_lacks_is_refused_by_name(changes, message, keys):
+    with pytest.raises(keelrl.ConfigError, match=message):
+        train(keys(backend="plain", **changes))

@@ -1,0 +1,72 @@
+"""Run folders that the release wrote resume to the weights that the release reached."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from keelrl_train import train
+from keelrl_train.config.loading import merge
+from tests.train.support import weights, write_jsonl, write_model
+
+pytestmark = pytest.mark.slow
+
+QUANTIZED = {"quant_cfg": "FP8_DEFAULT_CFG", "calib_data": "prompts", "calib_size": 4}
+RUNS = {
+    "grpo": {"grpo": {"kl_coef": 0.1}},
+    "lora": {"policy": {"dtensor": {"lora": {"rank": 2}}}},
+    "async": {"grpo": {"max_staleness": 1}, "policy": {"generation": {"backend": "hf"}}},
+    "sft": {"algorithm": "sft", "data": {"chat": True}},
+    "quantized": {"algorithm": "sft", "policy": {"modelopt": QUANTIZED}},
+}
+REWARD = "def digits(completions, **columns):\n    return [sum(map(str.isdigit, text)) / 4 for text in completions]\n"
+PROGRAM = """
+import json, keelrl, keelrl_train
+print(keelrl.__file__, keelrl_train.__file__)
+for keys in json.load(open("runs.json")).values():
+    keelrl_train.train(keys)
+"""
+
+
+@pytest.fixture(scope="module")
+def runs(released, python, tmp_path_factory):
+    """Have the release take each run to its end, with a checkpoint half way. Return their keys."""
+    folder = tmp_path_factory.mktemp("runs")
+    (folder / "reward.py").write_text(REWARD)
+    rows = [{"prompt": f"{n}+{n}=", "answer": str(2 * n)} for n in range(10)]
+    policy = {"model_name": write_model(folder / "model"), "generation": {"max_new_tokens": 4}}
+    base = {
+        "policy": policy | {"optimizer": {"lr": 1e-2, "eps": 1e-4}},
+        "data": {"train": write_jsonl(folder / "train.jsonl", rows)},
+        "reward": f"{folder}/reward.py:digits",
+        **{"steps": 4, "prompts_per_step": 4, "samples_per_prompt": 4, "checkpoint_every": 2},
+    }
+    keys = {name: merge(base | {"output_dir": str(folder / name)}, changes) for name, changes in RUNS.items()}
+    (folder / "runs.json").write_text(json.dumps(keys))
+    files = python(PROGRAM, folder, [released / "core", *(released / "plugins").iterdir()]).split()[:2]
+    assert all(file.startswith(str(released)) for file in files)
+    return keys
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_that_was_killed_half_way_resumes(name, runs, tmp_path, caplog):
+    folder = shutil.copytree(runs[name]["output_dir"], tmp_path / "run")
+    expected = weights((folder / "final").rename(tmp_path / "expected"))
+    shutil.rmtree(folder / "checkpoints" / "step-000004")
+    shutil.rmtree(folder / "adapter", ignore_errors=True)
+    record = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(record | {"finished_step": None}))
+    earlier = (folder / "metrics.jsonl").read_text().splitlines()
+
+    result = train(runs[name], output_dir=str(folder))
+    assert (folder / "metrics.jsonl").read_text().splitlines()[:2] == earlier[:2], "It started over."
+    assert [line["step"] for line in result.metrics] == [1, 2, 3, 4]
+    torch.testing.assert_close(weights(result.model_dir), expected, atol=1e-4, rtol=0)
+    assert "other settings" not in caplog.text
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_is_still_finished(name, runs, caplog):
+    assert len(train(runs[name]).metrics) == 4
+    assert "already finished" in caplog.text
