@@ -10,32 +10,45 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 
+from keelrl import PluginError
 from keelrl_megatron.compat import cuda_stand_in
 
 _STAND_IN = "_cuda_stand_in"
 _REWRITES = {
-    r"""(?<=["'])torch\.cuda\.(?=\w+Tensor["'])""": "torch.",
-    r"""torch\.device\(["']cuda["'], (torch\.cuda\.current_device\(\)|\w+)\)""": "torch.device('cpu')",
-    r"(?<!import )(?<!from )torch\.cuda\.": f"{_STAND_IN}.",
-    r"_lazy_call\(cb\)": f"{_STAND_IN}.set_rng_state(new_state)",
-    r"""(["'])cuda\1""": r"\1cpu\1",
-    r"\.cuda\((non_blocking=True)?\)": ".cpu()",
-    r"pin_memory=True": "pin_memory=False",
+    "optimizer.optimizer": {
+        r"""(?<=["'])torch\.cuda\.(?=\w+Tensor["'])""": "torch.",
+        r"\.cuda\((non_blocking=True)?\)": ".cpu()",
+    },
+    "tensor_parallel.random": {
+        r"""torch\.device\(["']cuda["'], (torch\.cuda\.current_device\(\)|\w+)\)""": "torch.device('cpu')",
+        r"(?<!import )(?<!from )torch\.cuda\.": f"{_STAND_IN}.",
+        r"_lazy_call\(cb\)": f"{_STAND_IN}.set_rng_state(new_state)",
+        r"""(["'])cuda\1""": r"\1cpu\1",
+    },
+    "models.common.embeddings.rope_utils": {r"pin_memory=True": "pin_memory=False"},
     # The experts' all-to-all needs its split sizes as arrays, and gets them so only from tensors on a GPU.
-    r"torch\.is_tensor\(tensor\) and tensor\.is_cuda:": "torch.is_tensor(tensor):",
-    r"tensor\.record_stream\(.*\)": "pass",
-    r"torch\.distributed\.all_gather\((?=output_tensor_list, input_)": f"{_STAND_IN}.all_gather_unequal(",
+    "transformer.moe.moe_utils": {
+        r"torch\.is_tensor\(tensor\) and tensor\.is_cuda:": "torch.is_tensor(tensor):",
+        r"tensor\.record_stream\(.*\)": "pass",
+    },
+    "tensor_parallel.mappings": {
+        r"torch\.distributed\.all_gather\((?=output_tensor_list, input_)": f"{_STAND_IN}.all_gather_unequal("
+    },
     # The three matmuls of a parallel linear layer.
-    r"torch\.matmul\(total_input, weight\.t\(\)\)": f"{_STAND_IN}.linear(total_input, weight)",
-    r"grad_output\.matmul\(weight\)": f"{_STAND_IN}.linear(grad_output, weight.t())",
-    r"grad_output\.t\(\)\.matmul\(total_input\)": f"{_STAND_IN}.linear(grad_output.t(), total_input.t())",
+    "tensor_parallel.layers": {
+        r"torch\.matmul\((total_input|input), weight\.t\(\)\)": rf"{_STAND_IN}.linear(\1, weight)",
+        r"grad_output\.matmul\(weight\)": f"{_STAND_IN}.linear(grad_output, weight.t())",
+        r"grad_output\.t\(\)\.matmul\(total_input\)": f"{_STAND_IN}.linear(grad_output.t(), total_input.t())",
+    },
     # Compiling the fused activations would take longer than most runs on a CPU.
-    r"(?m)^enable_jit_fuser\(\)": "disable_jit_fuser()",
+    "jit": {r"(?m)^enable_jit_fuser\(\)": "disable_jit_fuser()"},
 }
+"""Every pattern is replaced in all of Megatron, and must be found in the module that it is listed under."""
 
 
 def enable() -> None:
@@ -49,19 +62,25 @@ def enable() -> None:
     logging.getLogger("megatron.core.tensor_parallel.random").addFilter(
         lambda record: "CPU RNG state changed" not in record.getMessage()
     )
+    for home in _REWRITES:  # A module that has moved must not escape the check.
+        import_module(f"megatron.core.{home}")
 
 
-def rewrite(source: str) -> str:
-    if "cuda" in source or "enable_jit_fuser" in source:
-        for pattern, replacement in _REWRITES.items():
-            source = re.sub(pattern, replacement, source)
+def rewrite(source: str, module: str) -> str:
+    if "cuda" not in source and module.removeprefix("megatron.core.") not in _REWRITES:
+        return source
+    for home, rewrites in _REWRITES.items():
+        for pattern, replacement in rewrites.items():
+            source, count = re.subn(pattern, replacement, source)
+            if not count and module == f"megatron.core.{home}":
+                raise PluginError(f"This megatron-core cannot run without CUDA: {module} no longer has {pattern}.")
     return source
 
 
 class _Loader(SourceFileLoader):
     def rewritten_code(self) -> CodeType | None:
         source = self.get_source(self.name) or ""
-        rewritten = rewrite(source)
+        rewritten = rewrite(source, self.name)
         return compile(rewritten, self.path, "exec", dont_inherit=True) if rewritten != source else None
 
     def get_code(self, fullname: str) -> CodeType | None:
