@@ -1,5 +1,6 @@
 """Every workaround for megatron-core, each with the versions that it is for and why."""
 
+import dataclasses
 import functools
 import warnings
 from importlib import import_module
@@ -30,6 +31,13 @@ def has_transformer_engine() -> bool:
 def submodules_of(spec: Any) -> Any:
     """Return the parts of an MLP's spec, which is a `ModuleSpec` in 0.16.1 and a `functools.partial` in 0.21."""
     return spec.keywords["submodules"] if isinstance(spec, functools.partial) else spec.submodules
+
+
+def with_module(spec: Any, module: type) -> Any:
+    """Return a spec of either kind that builds `module` from the same parts."""
+    if isinstance(spec, functools.partial):
+        return functools.partial(module, **spec.keywords)
+    return dataclasses.replace(spec, module=module)
 
 
 def process_groups() -> list[Any]:

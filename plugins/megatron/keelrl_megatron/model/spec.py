@@ -22,6 +22,7 @@ from torch import nn
 
 from keelrl_megatron import compat
 from keelrl_megatron.model.attention import GroupedAttention, LatentAttention, StepAttention
+from keelrl_megatron.model.experts import GroupedExperts
 from keelrl_megatron.model.router import Router
 
 
@@ -77,7 +78,8 @@ def _layer(config: Any, experts: int | None) -> Any:
     provider = _TransformerEngineProvider() if engine else LocalSpecProvider()
     mlp = get_mlp_module_spec_for_backend(backend=provider, num_experts=experts, moe_grouped_gemm=False)
     if experts and _runs_packs(config):
-        compat.submodules_of(mlp).router = Router
+        mixture = compat.submodules_of(mlp)
+        mixture.router, mixture.experts = Router, compat.with_module(mixture.experts, GroupedExperts)
     parts = TransformerLayerSubmodules(
         input_layernorm=Norm,
         self_attention=_attention(config, provider),

@@ -1,0 +1,64 @@
+"""A rank's experts in two grouped matmuls, where Megatron's own module has two matmuls for each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.experts import SequentialMLP
+from torch import Tensor, nn
+from torch.nn.functional import grouped_mm
+
+_ALIGNMENT = 16  # `grouped_mm` needs rows of a multiple of this many bytes.
+
+
+class GroupedExperts(SequentialMLP):  # type: ignore[misc]
+    """Each expert keeps its own layers, so that families, adapters and quantizers find them under Megatron's names."""
+
+    def forward(self, rows: Tensor, rows_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        if not (len(rows) and self._can_group(rows)):
+            return super().forward(rows, rows_per_expert, weights)  # type: ignore[no-any-return]
+        ends = rows_per_expert.cumsum(0).to(rows.device, torch.int32, non_blocking=True)
+        gate, up = _linear(rows, ends, [expert.linear_fc1 for expert in self.local_experts]).chunk(2, dim=-1)
+        hidden = (self.config.activation_func(gate) * up * weights[:, None]).to(rows.dtype)
+        return _linear(hidden, ends, [expert.linear_fc2 for expert in self.local_experts]), None
+
+    def _can_group(self, rows: Tensor) -> bool:
+        """Whether the experts are plain gated MLPs, whose layers nothing has hooked or replaced."""
+        config, shape = self.config, self.local_experts[0].linear_fc2.weight.shape
+        if config.add_bias_linear or config.activation_func_clamp_value is not None or config.glu_linear_offset:
+            return False
+        if any(size * rows.itemsize % _ALIGNMENT for size in shape) or config.moe_apply_probs_on_input:
+            return False
+        return config.gated_linear_unit and all(
+            _is_plain(module) for expert in self.local_experts for module in expert.modules()
+        )
+
+
+def _is_plain(module: nn.Module) -> bool:
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return type(module) in (MLP, ColumnParallelLinear, RowParallelLinear) and not hooked
+
+
+def _linear(rows: Tensor, ends: Tensor, layers: Sequence[Any]) -> Tensor:
+    output: Tensor = _GroupedLinear.apply(rows, ends, *(layer.weight for layer in layers))
+    return output
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """Stacks the weights again in the backward pass. Autograd would keep a copy of every layer's until then."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, ends, *weights)
+        return grouped_mm(rows.contiguous(), torch.stack(weights).mT, offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, ends, *weights = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        of_rows = grouped_mm(gradient, torch.stack(weights), offs=ends)
+        if not any(ctx.needs_input_grad[2:]):
+            return of_rows, None, *(None for _ in weights)
+        return of_rows, None, *grouped_mm(gradient.T, rows.contiguous(), offs=ends)
