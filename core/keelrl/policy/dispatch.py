@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from keelrl.cluster import WorkerGroup
-from keelrl.config import GenerationConfig, PolicyConfig
-from keelrl.toolkit.generation.requests import deal_requests
-from keelrl.toolkit.generation.sampling import Request, Response
+from keelrl.config import PolicyConfig
 from keelrl.toolkit.packing.batching import Data, rows_to_forward, unit_ids
 from keelrl.toolkit.packing.planner import MicroBatch, plan
 from keelrl.toolkit.worker import passes
@@ -58,13 +56,3 @@ class Replicas:
             for rows, values in zip(share, answer, strict=True):
                 logprobs[rows] = values
         return logprobs
-
-    def generate(
-        self, requests: Sequence[Request], options: GenerationConfig, greedy: bool, tokenizer: Any
-    ) -> list[Response]:
-        shares = deal_requests(requests, len(self))
-        common = {"options": options, "greedy": greedy, "tokenizer": tokenizer if options.stop_strings else None}
-        arguments = [{"requests": [requests[row] for row in shares[p.replica]], **common} for p in self.placements]
-        answers = self.reported(self.workers.call_each(passes.generate, arguments))
-        by_row = {row: each for pair in zip(shares, answers, strict=True) for row, each in zip(*pair, strict=True)}
-        return [by_row[row] for row in range(len(requests))]

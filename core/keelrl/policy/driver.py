@@ -31,7 +31,8 @@ from keelrl.refit.synchronizer import RefitReport
 from keelrl.schema import structure
 from keelrl.toolkit import checkpoint
 from keelrl.toolkit.clusters.local import LocalCluster
-from keelrl.toolkit.generation.requests import assemble, make_requests, pad_id, resolve_options, with_seeds
+from keelrl.toolkit.generation.driver import GenerationDriver
+from keelrl.toolkit.generation.requests import resolve_options, with_seeds
 from keelrl.toolkit.hf.pretrained import Pretrained
 from keelrl.toolkit.packing import batching
 from keelrl.toolkit.packing.batching import Data
@@ -97,6 +98,7 @@ class Policy(PolicyInterface, GenerationInterface):
             states = startup.prepare_transforms(self.workers, self.config, saved, weights, example_rows)
             placements = self.workers.call(passes.start, saved=states, weights_path=weights, optimizer_path=moments)
             self._replicas = Replicas(self.workers, placements, self.config)
+            self._sampler = GenerationDriver(self.pretrained, self.tokenizer, [each.replica for each in placements])
             self._meter = step_meter(self._replicas, self.pretrained.hf_config)
             if self.config.generation.backend is not None:
                 self._start_generator(self.config.generation.backend, generation_cluster or self.cluster)
@@ -190,9 +192,8 @@ class Policy(PolicyInterface, GenerationInterface):
             if not allow_stale or self._plain_generator.version is None:
                 self.refit()
             return self._plain_generator.generate(prompts, greedy, **overrides)
-        requests = make_requests(prompts, options, self.max_length)
-        responses = self._replicas.generate(requests, options, greedy, self.tokenizer)
-        return assemble(requests, responses, pad_id(self.tokenizer, self.pretrained))
+        sample = partial(passes.generate, tokenizer=self.tokenizer if options.stop_strings else None)
+        return self._sampler.generate(partial(self.workers.call_each, sample), prompts, options, greedy)
 
     @property
     def generator(self) -> RolloutGenerator:

@@ -16,14 +16,8 @@ from keelrl.refit import calls
 from keelrl.refit.rollout import RolloutSetup, RolloutWorker
 from keelrl.schema import structure
 from keelrl.toolkit.clusters.local import LocalCluster
-from keelrl.toolkit.generation.requests import (
-    assemble,
-    deal_requests,
-    make_requests,
-    pad_id,
-    resolve_options,
-    with_seeds,
-)
+from keelrl.toolkit.generation.driver import GenerationDriver
+from keelrl.toolkit.generation.requests import resolve_options, with_seeds
 from keelrl.toolkit.generation.sampling import Request, Response
 from keelrl.toolkit.hf.pretrained import Pretrained
 from keelrl.toolkit.packing import batching
@@ -68,6 +62,8 @@ class RolloutGenerator(GenerationInterface):
             )
         resolve_options(self.config.generation, {}, self.pretrained, self.tokenizer)
         self.pretrained.folder()  # One download, rather than one for each rank.
+        replica_of_rank = [rank // self._replica_size for rank in range(self.cluster.world_size())]
+        self._sampler = GenerationDriver(self.pretrained, self.tokenizer, replica_of_rank)
         self._start()
 
     @staticmethod
@@ -92,20 +88,13 @@ class RolloutGenerator(GenerationInterface):
         self, prompts: BatchedDataDict[Any], options: GenerationConfig, greedy: bool
     ) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate for prompts that have been checked and have seeds, with options that have their stop ids."""
-        requests = make_requests(prompts, options, self.pretrained.max_length)
-        shares = deal_requests(requests, self.workers.size // self._replica_size)
-        work = [{"requests": [requests[row] for row in rows], "options": options, "greedy": greedy} for rows in shares]
         with self.lock:
             self._require_running()
             if self.version is None:
                 raise RefitError(
                     f"The {self.name} generator has no whole version of the weights until a refit succeeds."
                 )
-            answers = self._call(_sample, [each for each in work for _ in range(self._replica_size)])
-        pairs = zip(shares, answers[:: self._replica_size], strict=True)
-        by_row = {row: response for pair in pairs for row, response in zip(*pair, strict=True)}
-        responses = [by_row[row] for row in range(len(requests))]
-        return assemble(requests, responses, pad_id(self.tokenizer, self.pretrained))
+            return self._sampler.generate(partial(self._call, _sample), prompts, options, greedy)
 
     def prepare_for_generation(self, *args: Any, **kwargs: Any) -> None:
         with self.lock:
