@@ -20,6 +20,7 @@ from keelrl.lazy import lazy_exports
 if TYPE_CHECKING:
     from keelrl.checkpoint_engine import CheckpointEngine
     from keelrl.cluster import Cluster
+    from keelrl.completions.result import Completion
     from keelrl.data import BatchedDataDict, GenerationDatumSpec, GenerationOutputSpec
     from keelrl.interfaces import GenerationInterface, LossFunction, PolicyInterface
     from keelrl.policy.driver import Policy
@@ -33,6 +34,7 @@ _LAZY_MODULES = {
     "BatchedDataDict": "keelrl.data",
     "CheckpointEngine": "keelrl.checkpoint_engine",
     "Cluster": "keelrl.cluster",
+    "Completion": "keelrl.completions.result",
     "GenerationDatumSpec": "keelrl.data",
     "GenerationInterface": "keelrl.interfaces",
     "GenerationOutputSpec": "keelrl.data",
@@ -50,6 +52,7 @@ __all__ = [
     "CheckpointEngine",
     "CheckpointError",
     "Cluster",
+    "Completion",
     "ConfigError",
     "DataError",
     "GenerationConfig",

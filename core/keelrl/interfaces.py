@@ -1,13 +1,15 @@
 """What a policy, a generator and a loss promise. `keelrl.testing` checks a backend against these."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from os import PathLike
 from typing import Any, ClassVar, Protocol, Self, cast
 
 from torch import Tensor
 
+from keelrl.completions.batcher import Batcher
+from keelrl.completions.result import Completion
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import ConfigError
 
@@ -57,6 +59,17 @@ class GenerationInterface(_Resource):
     @abstractmethod
     def generate(self, data: Batch, greedy: bool = False) -> BatchedDataDict[GenerationOutputSpec]:
         """Continue each row of a `GenerationDatumSpec`, from the current weights. Rows come back in order, on CPU."""
+
+    def submit(self, token_ids: Sequence[int], seed: int | None = None, **options: Any) -> Future[Completion]:
+        """Start on one prompt, from any thread. The future can be cancelled until it is done.
+
+        `options` are sampling keys of the `generation` section, `greedy`, `top_logprobs=N`, and `on_tokens`, which is
+        called with a `Completion` of the newest tokens. By default, open requests are gathered into `generate` calls.
+        """
+        batcher: Batcher = vars(self).setdefault("_submit_batcher", Batcher())
+        return batcher.submit(
+            lambda data, **k: (self.generate(data, **k), 0), self.generate, token_ids, seed, **options
+        )
 
     def load_weights(self, folder: StrPath) -> bool:
         """Optional: take the weights of an export, and return True. Otherwise a new generator is built from it."""

@@ -2,10 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, cast
 
 from keelrl import discovery
 from keelrl.cluster import Cluster
+from keelrl.completions.batcher import Batcher
+from keelrl.completions.result import Completion
 from keelrl.config import PolicyConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import ConfigError
@@ -45,6 +48,7 @@ class _PlainPolicy:
         self._policy, self._generator, self.config = policy, generator, config
         self.weights_version = 0
         self.weights_lock = threading.RLock()
+        self._batcher = Batcher()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._policy, name)
@@ -63,12 +67,28 @@ class _PlainPolicy:
             if not allow_stale or self._generator.version is None:
                 self.refit()
             return self._generator.generate(data, greedy)
+        return self._own_generate(data, greedy=greedy)[0]
+
+    def submit(
+        self, token_ids: Sequence[int], seed: int | None = None, *, allow_stale: bool = False, **options: Any
+    ) -> Future[Completion]:
+        if self._generator is None:
+            return self._batcher.submit(self._own_generate, self._sampler().generate, token_ids, seed, **options)
+        if not allow_stale or self._generator.version is None:
+            self.refit()
+        return self._generator.submit(token_ids, seed, **options)
+
+    def _sampler(self) -> GenerationInterface:
         if not isinstance(self._policy, GenerationInterface):
             raise ConfigError(f"The backend {type(self._policy).__name__} cannot sample. Set generation.backend.")
-        return self._policy.generate(data, greedy)
+        return self._policy
+
+    def _own_generate(self, data: Batch, **options: Any) -> tuple[BatchedDataDict[GenerationOutputSpec], int]:
+        with self.weights_lock:
+            return self._sampler().generate(data, **options), self.weights_version
 
     def refit(self) -> None:
-        if self._generator is not None:
+        if self._generator is not None and self._generator.version != self.weights_version:
             with self.weights_lock:
                 self._generator.refit(self._policy, self.weights_version)
 

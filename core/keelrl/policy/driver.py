@@ -14,6 +14,8 @@ import torch
 
 from keelrl import device, discovery
 from keelrl.cluster import Cluster, WorkerGroup
+from keelrl.completions.batcher import Batcher
+from keelrl.completions.result import Completion
 from keelrl.config import PolicyConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import ConfigError, DataError, WorkerError
@@ -194,6 +196,18 @@ class Policy(PolicyInterface, GenerationInterface):
             return self._plain_generator.generate(prompts, greedy, **overrides)
         sample = partial(passes.generate, tokenizer=self.tokenizer if options.stop_strings else None)
         return self._sampler.generate(partial(self.workers.call_each, sample), prompts, options, greedy)
+
+    def submit(
+        self, token_ids: Sequence[int], seed: int | None = None, *, allow_stale: bool = False, **options: Any
+    ) -> Future[Completion]:
+        """See `GenerationInterface`, and `generate` for `allow_stale`."""
+
+        def generate(data: Batch, **keywords: Any) -> tuple[Batch, int]:
+            with self.weights_lock:
+                return self.generate(data, **keywords), self.weights_version
+
+        batcher: Batcher = vars(self).setdefault("_submit_batcher", Batcher())
+        return batcher.submit(generate, self.generate, token_ids, seed, **options)
 
     @property
     def generator(self) -> RolloutGenerator:

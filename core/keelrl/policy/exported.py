@@ -5,15 +5,18 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from keelrl import discovery
 from keelrl.cluster import Cluster
+from keelrl.completions.batcher import Batcher
+from keelrl.completions.result import Completion
 from keelrl.config import PolicyConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
-from keelrl.errors import ConfigError
+from keelrl.errors import ConfigError, RefitError
 from keelrl.interfaces import Batch, GenerationInterface, PolicyInterface
 
 LOGGER = logging.getLogger("keelrl.refit")
@@ -36,6 +39,7 @@ class ExportedGenerator:
         self._cluster, self._config, self._tokenizer = cluster, config, tokenizer
         self._generator: GenerationInterface | None = None
         self._lock = threading.Lock()
+        self._batcher = Batcher()
         self._folder = Path(tempfile.mkdtemp(prefix="keelrl-refit-"))
         self._remove_folder = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self.version: int | None = None
@@ -62,9 +66,17 @@ class ExportedGenerator:
     def generate(self, data: Batch, greedy: bool, **overrides: Any) -> BatchedDataDict[GenerationOutputSpec]:
         if overrides:
             raise ConfigError(f"This generator samples as its config says, and cannot change {', '.join(overrides)}.")
+        return BatchedDataDict(self._generate(data, greedy=greedy)[0])
+
+    def submit(self, token_ids: Sequence[int], seed: int | None, **options: Any) -> Future[Completion]:
+        """A refit may replace the generator, so requests go through `generate`, and each has one version."""
+        return self._batcher.submit(self._generate, GenerationInterface.generate, token_ids, seed, **options)
+
+    def _generate(self, data: Batch, greedy: bool = False) -> tuple[Batch, int]:
         with self._lock:
-            assert self._generator is not None
-            return BatchedDataDict(self._generator.generate(data, greedy))
+            if self._generator is None or self.version is None:
+                raise RefitError("The generator has no weights: it has been shut down, or its last refit failed.")
+            return self._generator.generate(data, greedy), self.version
 
     def sleep(self) -> None:
         """Make room for the policy, unless another thread is generating while it trains."""

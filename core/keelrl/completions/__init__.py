@@ -1,0 +1,1 @@
+"""What `submit` returns, and how it is served by something that has only `generate`."""
