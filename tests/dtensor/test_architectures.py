@@ -39,7 +39,6 @@ PACKED = {
 PLAIN = {
     "mamba": {},
     "bloom": {},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "llama4_text": {"floor_scale": 16, "intermediate_size_mlp": 48, "no_rope_layers": [1, 0]},
 }
 

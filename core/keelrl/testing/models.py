@@ -32,6 +32,14 @@ _SMALL: dict[str, Any] = {
     "first_k_dense_replace": 1,
     "vocab_size_per_layer_input": 101,
     "hidden_size_per_layer_input": 8,
+    "moe_shared_expert_intermediate_size": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 12,
+    "ssm_state_size": 8,
 }
 _LATENT_ATTENTION = {
     "num_key_value_heads": 4,
@@ -70,7 +78,9 @@ def tiny_model(architecture: str, folder: str | Path, seed: int = 0, **overrides
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(tiny_config(architecture, **overrides), dtype=torch.float32)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # At its usual size, a random recurrent state is forgotten after one token.
+                parameter.sub_(4)
             if parameter.ndim > 1:
                 parameter.normal_(std=parameter.shape[-1] ** -0.5)
             else:

@@ -1,13 +1,22 @@
 """What this plugin needs of transformers' internals. All of it is written against 5.17 to 5.23."""
 
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
+
+_KERNELS = {
+    "convolution": "causal_conv1d_fn",
+    "delta_rule": "torch_chunk_gated_delta_rule",
+    "delta_rule_step": "torch_recurrent_gated_delta_rule",
+    "state_space": "mamba2_chunk_scan",
+    "state_space_step": "mamba2_selective_state_update",
+}
 
 
 @contextmanager
@@ -54,6 +63,17 @@ def forget_rope_growth(model: Any) -> None:
 
 def has_recurrent_state(model: Any) -> bool:
     return bool(getattr(model, "_is_stateful", False))
+
+
+class Kernels:
+    """The functions that a recurrent layer's own module calls. Each is the fused kernel, where that is installed."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        kernel: Callable[..., Any] = getattr(sys.modules[type(self.layer).__module__], _KERNELS[name])
+        return kernel
 
 
 def block_class_names(model: Any) -> set[str]:

@@ -29,6 +29,7 @@ from keelrl.toolkit.worker import (
 )
 from keelrl_dtensor.assembly import assemble
 from keelrl_dtensor.config import DTensorConfig
+from keelrl_dtensor.model.attention import plain_attention
 from keelrl_dtensor.model.experts import experts_cast
 from keelrl_dtensor.model.plain_decoder import PlainDecoder
 from keelrl_dtensor.model.probe import choose_route
@@ -101,7 +102,10 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             experts_cast(self.model),
             tuned_linears(self.model),
         ):
-            if self.route.obstacle is None:
+            if self.route.obstacle is None and self.runner.is_hybrid:
+                with plain_attention(self.model):
+                    yield PlainDecoder(self.runner, self._whole_logits, self.device, use_cache=False)
+            elif self.route.obstacle is None:
                 yield TreeDecoder(self._next_logits, self.device, micro_batch_limits(self.config, self.placement))
             else:
                 yield PlainDecoder(self.runner, self._whole_logits, self.device, self.route.cache_works)

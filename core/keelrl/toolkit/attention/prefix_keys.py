@@ -1,4 +1,6 @@
-"""The keys and values of a prefix that is computed once for several packs."""
+"""The keys, values and recurrent states of a prefix that is computed once for several packs."""
+
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -11,14 +13,18 @@ class PrefixKeys:
 
     def __init__(self, prefix: Pack) -> None:
         self._length = len(prefix)
-        self._computed: dict[int, list[Tensor]] = {}
-        self._lent: dict[int, list[Tensor]] = {}
+        self._computed: dict[Hashable, list[Tensor]] = {}
+        self._lent: dict[Hashable, list[Tensor]] = {}
 
     def keep(self, layer: int, key: Tensor, value: Tensor) -> None:
-        if layer not in self._computed:  # Activation checkpointing shows them again.
-            computed = self._computed[layer] = [part[: self._length] for part in (key, value)]
-            # In float32, so that the gradients of many packs add up without loss.
-            self._lent[layer] = [part.detach().float().requires_grad_(part.requires_grad) for part in computed]
+        self._lend(layer, [part[: self._length] for part in (key, value)])
+
+    def keep_state(self, key: Hashable, state: Tensor) -> None:
+        self._lend(("state", key), [state])
+
+    def state(self, key: Hashable) -> Tensor:
+        """Return a recurrence's state after the prefix's last token."""
+        return self._lent["state", key][0]
 
     def before(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Put the prefix's keys and values in front of a pack's own."""
@@ -34,3 +40,9 @@ class PrefixKeys:
                     outputs.append(part)
                     gradients.append(lent.grad.to(part.dtype))
         torch.autograd.backward(outputs, gradients)
+
+    def _lend(self, name: Hashable, computed: list[Tensor]) -> None:
+        if name not in self._computed:  # Activation checkpointing shows them again.
+            self._computed[name] = computed
+            # In float32, so that the gradients of many packs add up without loss.
+            self._lent[name] = [part.detach().float().requires_grad_(part.requires_grad) for part in computed]

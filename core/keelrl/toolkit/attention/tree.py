@@ -17,6 +17,7 @@ from keelrl.compat import renamed_members
 from keelrl.device import is_accelerator
 from keelrl.toolkit.attention import varlen
 from keelrl.toolkit.attention.prefix_keys import PrefixKeys
+from keelrl.toolkit.attention.recurrence import Scan, ScanPlan, runs_of
 from keelrl.toolkit.cpu.attention import Node, attend_by_node, can_attend_by_node, nodes_of
 from keelrl.toolkit.cpu.tuning import tunes_for_cpu
 from keelrl.toolkit.packing.pack import Branch, Pack
@@ -117,6 +118,19 @@ class TreeAttention:
         if self._copies_many_keys and torch.is_grad_enabled():
             attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
         return attend(query, key, value)
+
+    def recur(self, scan: Scan, /) -> Tensor:
+        """Run a hybrid model's recurrence along each row, from the prefix's state if the pack has a prefix."""
+        prefix = self._prefix_keys
+        if prefix is None or self._pack.shared_prefix:
+            return self._scans(scan, prefix and prefix.state(scan.key))[0]
+        output, (state,) = self._scans(scan, None, wanted=[0])
+        prefix.keep_state(scan.key, state[None])
+        return output
+
+    @cached_property
+    def _scans(self) -> ScanPlan:
+        return ScanPlan(runs_of(self._pack), int(self._pack.shared_prefix is not None), len(self._pack), self._device)
 
     @cached_property
     def _varlen(self) -> varlen.VarlenBatch:

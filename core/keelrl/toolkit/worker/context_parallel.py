@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from keelrl.compat import renamed_members
 from keelrl.toolkit.attention.prefix_keys import PrefixKeys
+from keelrl.toolkit.attention.recurrence import Scan
 from keelrl.toolkit.attention.tree import AttentionOptions, Observer, TreeAttention
 from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.parallel.collectives import exchange, sum_outputs
@@ -59,19 +60,42 @@ class PackPart:
         group = self._group
         if group is None:
             return self._attention(query, key, value, options)
-        heads, size = query.shape[1], group.size()
-        if key.shape[1] % size:
-            key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))
+        heads = query.shape[1]
         if options.sinks is not None:
-            options = attrs.evolve(options, sinks=pad(options.sinks, (0, -heads % size)).chunk(size)[group.rank()])
+            options = attrs.evolve(options, sinks=_own_heads(options.sinks, group))
+        query, key, value = (_all_tokens_of_own_heads(part, heads, group) for part in (query, key, value))
+        return _own_tokens_of_all_heads(self._attention(query, key, value, options), heads, group)
 
-        def all_tokens_of_own_heads(part: Tensor) -> Tensor:
-            by_rank = pad(part, (0, 0, 0, -part.shape[1] % size)).unflatten(1, (size, -1)).transpose(0, 1)
-            return exchange(by_rank, group).flatten(0, 1)
+    def recur(self, scan: Scan, /) -> Tensor:
+        """Run a hybrid model's recurrence. Like attention, it swaps tokens for heads."""
+        group = self._group
+        if group is None:
+            return self._attention.recur(scan)
+        heads = max(part.shape[1] for part in scan.inputs)
+        inputs = [_all_tokens_of_own_heads(part, heads, group) for part in scan.inputs]
+        own = attrs.evolve(scan, inputs=inputs, weights=[_own_heads(weight, group) for weight in scan.weights])
+        return _own_tokens_of_all_heads(self._attention.recur(own), heads, group)
 
-        query, key, value = map(all_tokens_of_own_heads, (query, key, value))
-        output = self._attention(query, key, value, options)
-        return exchange(output.unflatten(0, (size, -1)), group).transpose(0, 1).flatten(1, 2)[:, :heads]
+
+def _by_rank(tensor: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+    """Split the heads along `dim` among the ranks, with heads of zeros where they do not divide."""
+    after = [0, 0] * (tensor.ndim - dim - 1)
+    padded = pad(tensor, (*after, 0, -tensor.shape[dim] % group.size()))
+    return torch.unflatten(padded, dim, (group.size(), -1)).movedim(dim, 0)
+
+
+def _own_heads(weight: Tensor, group: ProcessGroup) -> Tensor:
+    return _by_rank(weight, 0, group)[group.rank()]
+
+
+def _all_tokens_of_own_heads(part: Tensor, heads: int, group: ProcessGroup) -> Tensor:
+    if part.shape[1] % group.size():
+        part = part.repeat_interleave(heads // part.shape[1], 1)
+    return exchange(_by_rank(part, 1, group), group).flatten(0, 1)
+
+
+def _own_tokens_of_all_heads(output: Tensor, heads: int, group: ProcessGroup) -> Tensor:
+    return exchange(output.unflatten(0, (group.size(), -1)), group).transpose(0, 1).flatten(1, 2)[:, :heads]
 
 
 def _without_filler(observe: Observer, count: int) -> Observer:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from keelrl.toolkit.attention import Attention, AttentionOptions, Reach
+from keelrl_dtensor import compat
 
 NAME = "keelrl"
 
@@ -27,11 +28,11 @@ class UnsupportedAttention(Exception):
 
 
 @attrs.frozen
-class _PackMask:
+class PackMask:
     attention: Attention
     reach: Reach
 
-    def __getitem__(self, index: Any) -> "_PackMask":
+    def __getitem__(self, index: Any) -> "PackMask":
         """Allow a slice that keeps everything, as Gemma 4 takes for layers that share keys."""
         if not isinstance(index, tuple) or not all(isinstance(each, slice) and each in _WHOLE for each in index):
             raise UnsupportedAttention("it takes a part of its attention mask")
@@ -47,11 +48,21 @@ def attending_with(attention: Attention) -> Iterator[None]:
         _current.reset(token)
 
 
-def _make_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **request: Any) -> _PackMask:
+@contextmanager
+def plain_attention(model: nn.Module) -> Iterator[None]:
+    """Run a model that is set up for packs on plain rows."""
+    compat.set_attention(model, "eager")
+    try:
+        yield
+    finally:
+        compat.set_attention(model, NAME)
+
+
+def _make_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **request: Any) -> PackMask:
     if use_vmap or "allow_is_bidirectional_skip" in request:
         raise UnsupportedAttention("its attention mask is neither causal, sliding nor chunked")
     chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
-    return _PackMask(_current.get(), Reach(chunk=local_size) if chunked else Reach(window=local_size))
+    return PackMask(_current.get(), Reach(chunk=local_size) if chunked else Reach(window=local_size))
 
 
 def _attend(
@@ -65,7 +76,7 @@ def _attend(
     s_aux: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _PackMask):
+    if not isinstance(attention_mask, PackMask):
         raise UnsupportedAttention("it builds its own attention mask")
     if unknown := [
         name for name, extra in extras.items() if isinstance(extra, Tensor) and name not in _HARMLESS_TENSORS

@@ -16,7 +16,7 @@ from keelrl import ModelError
 from keelrl.toolkit.attention import Observer, TreeAttention
 from keelrl.toolkit.packing import Pack
 from keelrl_dtensor import compat
-from keelrl_dtensor.model import attention
+from keelrl_dtensor.model import attention, hybrids
 from keelrl_dtensor.model.plain_decoder import cache_of
 from keelrl_dtensor.model.runner import LogitTransform, Runner
 
@@ -52,7 +52,7 @@ def choose_route(runner: Runner, vocab_size: int, max_length: int, device: torch
         why = f"its RoPE changes with a row's length past {stretch} (set max_total_sequence_length to that for speed)"
         return Route(obstacle=why, rows_alone=True)
     layers: list[int] = []
-    obstacle = _known_obstacle(runner.model) or _try_packing(runner, rows, expected, lambda n, *_: layers.append(n))
+    obstacle = _known_obstacle(runner) or _try_packing(runner, rows, expected, lambda n, *_: layers.append(n))
     if obstacle is None:
         return Route(numbers_layers=len(set(layers)) == len(layers))
 
@@ -68,11 +68,12 @@ def choose_route(runner: Runner, vocab_size: int, max_length: int, device: torch
     return Route(obstacle=obstacle, rows_alone=not pads, cache_works=pads and cache_works)
 
 
-def _known_obstacle(model: Any) -> str | None:
-    config = model.config.get_text_config(decoder=True)
-    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+def _known_obstacle(runner: Runner) -> str | None:
+    config = runner.model.config.get_text_config(decoder=True)
+    served = hybrids.LAYER_TYPES if runner.is_hybrid else _ATTENTION_LAYERS
+    if others := set(getattr(config, "layer_types", None) or ()).difference(served):
         return f"it has {', '.join(sorted(others))} layers"
-    if compat.has_recurrent_state(model):
+    if compat.has_recurrent_state(runner.model) and not runner.is_hybrid:
         return "it has recurrent layers"
     if getattr(config, "index_topk", None):
         return "its attention is sparse"

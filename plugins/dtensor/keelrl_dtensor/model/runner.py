@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from keelrl.data import pad_rows
-from keelrl.toolkit.attention import Attention
+from keelrl.toolkit.attention import Attention, Reach
 from keelrl.toolkit.packing import Pack
 from keelrl_dtensor import compat
-from keelrl_dtensor.model.attention import attending_with
+from keelrl_dtensor.model import hybrids
+from keelrl_dtensor.model.attention import PackMask, attending_with
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class Runner(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self.is_hybrid = hybrids.adapt(model)
         self.logit_transform: LogitTransform | None = None
         """None if the head cannot run apart. The trunk's "states" are then the logits themselves."""
 
@@ -62,8 +64,11 @@ class Runner(nn.Module):
         return fed[0], output
 
     def packed_states(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        # Given no mask, transformers would look for packed rows in the positions, at the cost of a device sync.
-        mask = torch.ones(1, len(tokens), dtype=torch.bool, device=tokens.device)
+        mask: Tensor | dict[str, PackMask]
+        if self.is_hybrid:  # transformers makes no mask for a recurrent layer, but hands on one that it is given.
+            mask = dict.fromkeys(hybrids.LAYER_TYPES, PackMask(attention, Reach()))
+        else:  # Given no mask, it would look for packed rows in the positions, at the cost of a device sync.
+            mask = torch.ones(1, len(tokens), dtype=torch.bool, device=tokens.device)
         with attending_with(attention):
             states, _ = self.trunk(
                 input_ids=tokens[None], position_ids=positions[None], attention_mask=mask, use_cache=False

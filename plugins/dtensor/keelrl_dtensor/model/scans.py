@@ -1,0 +1,119 @@
+"""The recurrences that hybrid models' layers are made of, each by transformers' kernel: the fused one if installed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from keelrl.toolkit.attention import Recurrence, Scan
+from keelrl_dtensor.compat import Kernels
+
+
+@attrs.frozen
+class Scans:
+    """Runs one layer's recurrences along the rows that `recurrence` knows. Inputs are `[T, heads, ...]`."""
+
+    layer: Any
+    recurrence: Recurrence
+
+    def convolve(self, inputs: Tensor, conv: nn.Conv1d, activation: str | None = None) -> Tensor:
+        """A causal convolution of each channel."""
+        weights = [conv.weight[:, 0]] if conv.bias is None else [conv.weight[:, 0], conv.bias]
+        return self._recur("convolution", partial(_convolve, activation=activation), [inputs], weights)
+
+    def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        """The gated delta rule, with queries and keys normalised."""
+        return self._recur("delta rule", _delta_rule, [query, key, value, log_decay, beta], [])
+
+    def state_space(self, inputs: Tensor, step: Tensor, write: Tensor, read: Tensor, rate: Tensor) -> Tensor:
+        """Mamba-2's scan, whose paper calls these x, Δ, B, C and A."""
+        return self._recur("state space", _state_space, [inputs, step, write, read], [rate])
+
+    def _recur(self, name: str, kernel: Callable[..., Any], inputs: list[Tensor], weights: list[Tensor]) -> Tensor:
+        scan = Scan((self.layer.layer_idx, name), partial(kernel, Kernels(self.layer)), inputs, weights)
+        with torch.autocast(inputs[0].device.type, enabled=False):  # A state sums a whole row, so it stays float32.
+            return self.recurrence.recur(scan)
+
+
+def _convolve(
+    kernels: Kernels,
+    state: Tensor | None,
+    lengths: Tensor,
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None,
+) -> tuple[Tensor, Tensor]:
+    """The state is the last few inputs."""
+    kept = weight.shape[1] - 1
+    before = inputs.new_zeros(len(inputs), kept, inputs.shape[2]) if state is None else state.to(inputs.dtype)
+    joined = torch.cat([before, inputs], 1)
+    output = kernels.convolution(joined.mT, weight, bias, activation=activation).mT[:, kept:]
+    last = lengths[:, None] + torch.arange(kept, device=lengths.device)
+    return output, joined.take_along_dim(last[:, :, None], 1)
+
+
+def _delta_rule(
+    kernels: Kernels,
+    state: Tensor | None,
+    _lengths: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Padding neither decays nor writes, so it leaves the state alone."""
+    query, key = (part.repeat_interleave(value.shape[2] // part.shape[2], 2) for part in (query, key))
+    if _is_decoding(value):
+        kernel = kernels.delta_rule_step
+    else:
+        kernel = partial(kernels.delta_rule, chunk_size=_chunk_size(value, 64))
+    output, state = kernel(
+        query,
+        key,
+        value,
+        g=log_decay,
+        beta=beta,
+        initial_state=state,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    return output, state
+
+
+def _state_space(
+    kernels: Kernels,
+    state: Tensor | None,
+    _lengths: Tensor,
+    inputs: Tensor,
+    step: Tensor,
+    write: Tensor,
+    read: Tensor,
+    rate: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Padding takes a step of 0, so it leaves the state alone."""
+    if state is not None and _is_decoding(inputs):
+        step, rate = step.mT.expand(inputs[:, 0].shape), rate[:, None, None].expand(state.shape[1:])
+        none = rate.new_zeros(len(rate), 1).expand(state.shape[1:3])  # The fused kernel must be given these.
+        output = kernels.state_space_step(state, inputs[:, 0], step, rate, write[:, 0], read[:, 0], none, dt_bias=none)
+        return output[:, None], state
+    chunk_size = _chunk_size(inputs, kernels.layer.chunk_size)
+    output, state = kernels.state_space(
+        inputs, step, rate, write, read, chunk_size=chunk_size, initial_states=state, return_final_states=True
+    )
+    return output, state
+
+
+def _is_decoding(inputs: Tensor) -> bool:
+    """The kernels for one token have no backward pass."""
+    return inputs.shape[1] == 1 and not torch.is_grad_enabled()
+
+
+def _chunk_size(inputs: Tensor, largest: int) -> int:
+    """Kernels pad to whole chunks, and many branches are short."""
+    return min(largest, max(16, 1 << (inputs.shape[1] - 1).bit_length()))

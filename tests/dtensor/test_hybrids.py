@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+import keelrl
+from keelrl.testing import PolicyConformance, check_policy
+from keelrl.testing.oracle import Oracle
+from tests.dtensor.hybrids import HYBRIDS, RELATIVES
+
+ACCEPTANCE = pytest.mark.acceptance
+
+
+@pytest.fixture
+def backend():
+    return keelrl.load_backend("dtensor")
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=() if name in ("qwen3_5_text", "nemotron_h") else ACCEPTANCE) for name in HYBRIDS],
+)
+def test_a_hybrid_conforms_on_the_fast_path(backend, architecture, tiny, tmp_path, caplog):
+    check_policy(backend, tiny(architecture, **HYBRIDS[architecture]), tmp_path)
+    assert "falls back" not in caplog.text
+
+
+@pytest.mark.parametrize("architecture", HYBRIDS | RELATIVES)
+@pytest.mark.parametrize(("limit", "passes"), [pytest.param(200, [78], marks=ACCEPTANCE), (62, [30, 24, 24])])
+def test_a_prefix_is_forwarded_once_and_gets_its_gradient(backend, architecture, limit, passes, tiny):
+    rows = [[*range(3, 33), *[middle] * 18, *[last] * 4] for middle in (40, 41) for last in (50, 51)]
+    data = keelrl.BatchedDataDict.from_sequences(rows)
+    data["token_mask"], data["sample_mask"] = (torch.arange(52) > 30).expand(4, -1), torch.ones(4)
+
+    def loss(logprobs, rows, *_):
+        return (logprobs * rows["token_mask"]).mean(1).sum(), {}
+
+    keys = {"max_tokens_per_micro_batch": limit, "dtensor": {"activation_checkpointing": limit < 100}}
+    with backend.from_pretrained(tiny(architecture, **(HYBRIDS | RELATIVES)[architecture]), **keys) as policy:
+        embedded = []
+        embedding = policy.workers.worker.model.get_input_embeddings()
+        embedding.register_forward_hook(lambda _, inputs, __: embedded.append(inputs[0].numel()))
+        result = policy.train(data, loss)
+        expected = Oracle(policy.config).step(data, loss)
+    assert embedded == passes
+    assert result["forwarded_tokens"] == 30 + 2 * 18 + 4 * 3
+    assert (float(result["loss"]), float(result["grad_norm"])) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", pytest.param("nemotron_h", marks=ACCEPTANCE)])
+def test_bfloat16(backend, architecture, tiny, tmp_path, caplog):
+    dense = {"layers_block_type": ["linear_attention", "full_attention"]} if architecture == "nemotron_h" else {}
+    model = tiny(architecture, **HYBRIDS[architecture] | dense)
+    PolicyConformance(backend, model, tmp_path, precision="bfloat16").check_numbers()
+    assert "falls back" not in caplog.text
