@@ -74,8 +74,8 @@ def measure_matmul_tflops(dtype: torch.dtype, multiply: Callable[[Any, Any], obj
     best, size, spent = 0.0, 256, 0.0
     while spent < 0.1:
         # Random values, since a chip multiplies zeros faster; a generator of its own, to leave the run's seeds alone.
-        generator = torch.Generator(device.default_device())
-        matrix = torch.rand(size, size, dtype=dtype, device=generator.device, generator=generator)
+        matrix = torch.rand(256, 256, generator=torch.Generator()).to(device.default_device(), dtype)
+        matrix = matrix.repeat(size // 256, size // 256)
         multiply(matrix, matrix)
         device.synchronize()
         start = time.perf_counter()
@@ -83,7 +83,7 @@ def measure_matmul_tflops(dtype: torch.dtype, multiply: Callable[[Any, Any], obj
         device.synchronize()
         seconds = time.perf_counter() - start
         best, spent = max(best, 2 * size**3 / seconds / 1e12), spent + 2 * seconds
-        if seconds < 0.002 and size < 8192:
+        if seconds < 0.002 and size < 8192 and device.has_values():  # Shapes alone take no time at any size.
             size *= 2
     return best
 

@@ -1,0 +1,1 @@
+"""A torch device written in Python. It keeps CUDA's rules, and counts what CUDA would pay for."""

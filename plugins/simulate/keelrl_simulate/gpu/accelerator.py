@@ -1,0 +1,56 @@
+"""The simulated GPU as keelrl's device module sees it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+
+from keelrl.device import Accelerator, Memory
+from keelrl_simulate.gpu import backend, state, tensor
+from keelrl_simulate.gpu.state import GpuState
+
+
+class SimulatedGpu(Accelerator):
+    collective_backend = f"cpu:gloo,{state.DEVICE_TYPE}:gloo"
+
+    def __init__(self) -> None:
+        backend.install()
+
+    @property
+    def has_values(self) -> bool:  # type: ignore[override]
+        return not state.current.shapes_only
+
+    def device(self) -> torch.device:
+        return tensor.DEVICE
+
+    def name(self) -> str:
+        return "simulated GPU"
+
+    def memory(self) -> Memory:
+        total, allocated = state.current.capacity, state.current.ledger.allocated
+        return Memory(total=total, free=max(total - allocated, 0), allocated=allocated)
+
+    def peak_memory(self) -> int:
+        return state.current.ledger.peak
+
+    def reset_peak_memory(self) -> None:
+        state.current.ledger.reset_peak()
+
+    def empty_on_host(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if self.has_values:
+            return torch.empty(shape, dtype=dtype)
+        return tensor.allocate(torch.empty(shape, dtype=dtype, device="meta"), tensor.HOST)
+
+
+@contextmanager
+def simulated_gpu(memory: int = 80 << 30, *, shapes_only: bool = False, overcommit: bool = False) -> Iterator[GpuState]:
+    """Put this process on a fresh simulated GPU of `memory` bytes, and yield its counters.
+
+    With `shapes_only`, tensors hold no numbers and no weights are read. With `overcommit`, memory never runs out.
+    """
+    backend.install()
+    gpu = GpuState(capacity=memory, shapes_only=shapes_only, overcommit=overcommit)
+    with patch.dict(os.environ, KEELRL_DEVICE="simulated"), patch.object(state, "current", gpu):
+        yield gpu

@@ -1,0 +1,6 @@
+from keelrl import hookimpl
+
+
+@hookimpl
+def keelrl_devices() -> dict[str, str]:
+    return {"simulated": "keelrl_simulate.gpu.accelerator:SimulatedGpu"}
