@@ -128,6 +128,8 @@ class GenerationConfig:
     """A response ends with the token that completes one of these."""
     batch_size: int = field(default=256, validator=positive)
     """Rows that one replica decodes at once. Results do not depend on it."""
+    concurrent: bool = False
+    """A generator on the policy's GPUs samples while it trains, so they divide the memory. `max_staleness` sets it."""
 
     def __attrs_post_init__(self) -> None:
         if self.min_new_tokens > self.max_new_tokens:
@@ -157,7 +159,11 @@ class PolicyConfig:
     logprob_batch_size: int | None = field(default=None, validator=positive)
     """A cap on the rows of one scoring pass."""
     max_tokens_per_micro_batch: int | None = field(default=None, validator=positive)
-    """A cap on the tokens of one pass, with a shared prefix counted once. A longer row runs alone."""
+    """A cap on a pass's tokens, a shared prefix counted once: by default, planned. A longer row runs alone."""
+    max_memory_bytes: int | None = field(default=None, validator=positive)
+    """Plan as if each device had only this much memory. By default all of a GPU's, and no limit on a CPU."""
+    reserved_memory_bytes: int = field(default=0, validator=non_negative)
+    """Leave this much of each device to others, such as further models of the run."""
     max_total_sequence_length: int | None = field(default=None, validator=positive)
     """The longest row: by default, the model's limit."""
     share_prefixes: bool = True

@@ -83,7 +83,6 @@ class Policy(PolicyInterface, GenerationInterface):
         startup.check_backend(self.config, type(self))
         self.check_layout(len(bundles))
         startup.check_config(self.config, self.pretrained, self.tokenizer)
-        self.pretrained.check_weights()  # One download, rather than one for each rank.
         weights, moments = (None if at is None else checkpoint.absolute(at) for at in (weights_path, optimizer_path))
         saved = checkpoint.Saved() if weights is None else checkpoint.inspect(weights, moments)
         # Kept apart, since one thread may generate while another trains.
@@ -97,6 +96,11 @@ class Policy(PolicyInterface, GenerationInterface):
         self._plain_generator: ExportedGenerator | None = None
         self._finalizer = weakref.finalize(self, _end, self.workers)
         try:
+            colocated = self.config.generation.backend is not None and generation_cluster in (None, self.cluster)
+            self.memory_plan = startup.plan_memory(self.workers, colocated)
+            """How each device's memory is divided. None on a CPU, and for a backend that states no footprint."""
+            if device.has_values():
+                self.pretrained.check_weights()  # One download, rather than one for each rank.
             states = startup.prepare_transforms(self.workers, self.config, saved, weights, example_rows)
             placements = self.workers.call(passes.start, saved=states, weights_path=weights, optimizer_path=moments)
             self._replicas = Replicas(self.workers, placements, self.config)

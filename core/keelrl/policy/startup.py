@@ -16,8 +16,9 @@ from keelrl.schema import marked
 from keelrl.toolkit.checkpoint import Saved
 from keelrl.toolkit.generation.requests import resolve_options
 from keelrl.toolkit.hf.pretrained import Pretrained
+from keelrl.toolkit.memory import MemoryPlan, advice
 from keelrl.toolkit.parallel.dims import ParallelDims
-from keelrl.toolkit.worker import passes
+from keelrl.toolkit.worker import budget, passes
 
 
 def tensor_parallel_groups(
@@ -40,6 +41,17 @@ def check_config(config: PolicyConfig, pretrained: Pretrained, tokenizer: Any) -
         discovery.load_generator(options.backend)
     if options.refit_transport is not None:
         discovery.load_transport(options.refit_transport)
+
+
+def plan_memory(workers: WorkerGroup, colocated: bool) -> MemoryPlan | None:
+    """Give every rank the plan of the one with the least room, or refuse a job that cannot fit."""
+    plans = workers.call(budget.propose, colocated=colocated)
+    if None in plans:
+        return None
+    plan: MemoryPlan = min(plans, key=lambda each: each.capacity.budget)
+    advice.check(plan)
+    workers.call(budget.adopt, plan=plan)
+    return plan
 
 
 def prepare_transforms(

@@ -6,12 +6,12 @@ from typing import Any
 import attrs
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from keelrl.toolkit.worker import Vocabulary, WorkerSetup
 from keelrl_dtensor import compat
 from keelrl_dtensor.config import DTensorConfig
 from keelrl_dtensor.model import experts
+from keelrl_dtensor.model.recompute import Recomputing
 from keelrl_dtensor.model.runner import Runner
 from keelrl_dtensor.parallel.mesh import Mesh, shard
 from keelrl_dtensor.parallel.tensor_parallel import Splits, split_model
@@ -24,6 +24,7 @@ from keelrl_dtensor.weights.weight import Weight
 class Assembly:
     runner: Runner
     blocks: list[nn.Module]
+    recomputing: Recomputing
     vocabulary: Vocabulary
     pretrained_weights: list[Weight]
     adapter_weights: list[Weight]
@@ -45,9 +46,7 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
     adapter_weights = [describe(owner, "weight", [part]) for owner, part in adapters.factors()] if adapters else []
 
     runner, blocks = Runner(model), _find_blocks(model)
-    if options.activation_checkpointing:
-        for block in blocks:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    recomputing = Recomputing(blocks)
     for unit in [*blocks, runner]:
         loading.allocate(unit, device)
         if mesh.fsdp is not None:
@@ -59,7 +58,7 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
     shards = [each for weight in weights for each in weight.shards()]
     loading.load_weights(pretrained, shards, parts, model.base_model_prefix, sharded=mesh.fsdp is not None)
     lora.initialise((each for weight in adapter_weights for each in weight.shards()), setup.config.seed)
-    return Assembly(runner, blocks, splits.vocabulary, weights, adapter_weights, adapters or None)
+    return Assembly(runner, blocks, recomputing, splits.vocabulary, weights, adapter_weights, adapters or None)
 
 
 def _describe(splits: Splits, mesh: Mesh, owner: nn.Module, attribute: str, parts: list[SavedPart]) -> Weight:

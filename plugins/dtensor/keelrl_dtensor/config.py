@@ -12,7 +12,7 @@ class DTensorConfig:
     """Options of the dtensor backend."""
 
     activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, rather than keep its activations."""
+    """Always compute each layer again in the backward pass. Otherwise only passes that need the room do."""
     cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory, and step there."""
     replicate: int = field(default=1, validator=positive)

@@ -15,6 +15,7 @@ from keelrl import ConfigError
 from keelrl.toolkit.attention import Attention, PrefixKeys
 from keelrl.toolkit.cpu import tuned_linears
 from keelrl.toolkit.generation import Decoder, TreeDecoder
+from keelrl.toolkit.memory import Footprint, ModelSizes
 from keelrl.toolkit.packing import Pack
 from keelrl.toolkit.parallel import Moment, Shard
 from keelrl.toolkit.worker import (
@@ -29,6 +30,7 @@ from keelrl.toolkit.worker import (
 )
 from keelrl_dtensor.assembly import assemble
 from keelrl_dtensor.config import DTensorConfig
+from keelrl_dtensor.footprint import footprint
 from keelrl_dtensor.model.attention import plain_attention
 from keelrl_dtensor.model.experts import experts_cast
 from keelrl_dtensor.model.plain_decoder import PlainDecoder
@@ -41,6 +43,9 @@ LOGGER = logging.getLogger("keelrl.dtensor")
 
 
 class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
+    def footprint(self, sizes: ModelSizes) -> Footprint:
+        return footprint(self.setup, sizes, self.world_size, self.dtype)
+
     def build(self) -> Placement:
         self.options = self.config.section("dtensor", DTensorConfig)
         self.mesh = Mesh.build(self.config.parallel, self.options.replicate, self.rank, self.world_size, self.device)
@@ -48,6 +53,9 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         self.runner, self.model = self.parts.runner, self.parts.runner.model
         self.weights = [*self.parts.pretrained_weights, *self.parts.adapter_weights]
         self.optimizer = Optimizer(self.weights, self.config, self.mesh)
+        self._embeddings = {
+            part.name for each in self.weights if isinstance(each.owner, nn.Embedding) for part in each.parts
+        }
         self._on_device = True
         self._choose_route()
         return Placement(
@@ -122,11 +130,21 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         if self.parts.adapters is None:
             super().keep_reference()
 
+    def reads_rounded(self, shard: Shard) -> bool:
+        # FSDP casts every parameter. Autocast leaves an embedding in float32.
+        return super().reads_rounded(shard) and (self.mesh.fsdp is not None or shard.name not in self._embeddings)
+
     def reference_weights(self) -> AbstractContextManager[object]:
         return self.parts.adapters.disabled() if self.parts.adapters else super().reference_weights()
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+    def _autocast(self, keep_casts: bool = True) -> AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=keep_casts)
+
+    def _trunk_autocast(self) -> AbstractContextManager[Any]:
+        """Autocast would keep a copy of every weight to the end of the pass, also where no graph needs it."""
+        return self._autocast(keep_casts=torch.is_grad_enabled() and not self.parts.recomputing.on)
 
     def _choose_route(self) -> None:
         pretrained, parallel = self.setup.pretrained, self.config.parallel
@@ -153,6 +171,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         pass_options: Pass,
         loss_for: Callable[[int, Scores], Tensor | None],
     ) -> None:
+        self.parts.recomputing.on = self.options.activation_checkpointing or self.recomputes(list(packs.values()))
         with self._computed_once(prefix, pass_options) if prefix else nullcontext() as prefix_keys:
             for index, pack in packs.items():
                 loss = loss_for(index, self._scores(pack, pass_options, prefix_keys))
@@ -163,7 +182,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
     def _computed_once(self, prefix: Pack, pass_options: Pass) -> Iterator[PrefixKeys]:
         keys = PrefixKeys(prefix)
         part = PackPart(prefix, self.device, self.mesh.context, observe=pass_options.observe, prefix_keys=keys)
-        with self._autocast():
+        with self._trunk_autocast():
             states = self.runner(partial(self.runner.packed_states, part.tokens, part.positions, part))
         yield keys
         if pass_options.backward:
@@ -183,10 +202,12 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             entropy=pass_options.entropy,
         )
         if self.route.obstacle is not None:
-            states = self.runner.plain_states(pack, self.device, self._separate_passes(pack))
+            with self._trunk_autocast():
+                states = self.runner.plain_states(pack, self.device, self._separate_passes(pack))
             return score(states[pack.targets.sources], targets=pack.targets)
         part = PackPart(pack, self.device, self.mesh.context, observe=pass_options.observe, prefix_keys=prefix_keys)
-        states = self.runner.packed_states(part.tokens, part.positions, part)
+        with self._trunk_autocast():
+            states = self.runner.packed_states(part.tokens, part.positions, part)
         return part.all_scores(score(states.index_select(0, part.sources), targets=part.targets))
 
     def _separate_passes(self, pack: Pack) -> int | None:

@@ -27,6 +27,8 @@ class Limits:
     share_prefixes: bool = True
     padded: bool = False
     """Whether a micro-batch costs its rows times the longest."""
+    long_tokens: int = 0
+    """Up to this many tokens, a row that is over `tokens` may be joined by half as many again, which may share it."""
 
     @property
     def pass_cost(self) -> int:
@@ -108,7 +110,9 @@ class _Line:
         return batches
 
     def _end_of_micro_batch(self, start: int, end: int, limits: Limits) -> int:
-        row_count, best = 0, start + 1
+        row_count, best, first = 0, start + 1, self.longest[start]
+        if first > limits.tokens:
+            limits = attrs.evolve(limits, tokens=max(limits.tokens, min(3 * first // 2, limits.long_tokens)))
         for cut in range(start + 1, end + 1):
             row_count += len(self.units[cut - 1])
             tokens = self.tokens_before[cut] - self.tokens_before[start] + self.repeated_by_cut[start]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 
 import attrs
 import torch
@@ -17,10 +18,12 @@ from keelrl.toolkit.clusters import current_rank
 from keelrl.toolkit.cpu.tuning import tuned_allocator
 from keelrl.toolkit.generation.decoding import Decoder
 from keelrl.toolkit.hf.pretrained import Pretrained
+from keelrl.toolkit.memory import DoesNotFit, Footprint, Load, MemoryPlan, ModelSizes, advice
 from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.packing.planner import Limits
 from keelrl.toolkit.parallel.shards import Moment, Shard
 from keelrl.toolkit.worker.logprobs import Scores
+from keelrl.toolkit.worker.reference import Reference
 from keelrl.toolkit.worker.transforms import LinearLayer, ModelTransform
 
 
@@ -56,6 +59,8 @@ class Placement:
     """The type that this rank computes in. The toolkit fills it in."""
     frozen_weights: bool = False
     """Whether the pretrained weights get no gradient, as under LoRA."""
+    memory: MemoryPlan | None = None
+    """The toolkit fills it in, where there is a plan."""
 
 
 @attrs.frozen(kw_only=True)
@@ -70,11 +75,15 @@ class Pass:
 
 
 def micro_batch_limits(config: PolicyConfig, placement: Placement, rows: int | None = None, longest: int = 0) -> Limits:
-    """Without a cap in the config, long rows get up to twice the usual room, so that several can share a prefix."""
+    """Follow the config's cap, or else the memory plan. Long rows get more room, so that several can share a prefix."""
+    limits = partial(Limits, rows=rows, share_prefixes=config.share_prefixes, padded=not placement.packs_rows)
+    if config.max_tokens_per_micro_batch:
+        return limits(tokens=config.max_tokens_per_micro_batch)
+    if plan := placement.memory:
+        return limits(tokens=plan.micro_batch_tokens, long_tokens=plan.longest_shared_pass)
     usual = placement.default_tokens * config.parallel.context
     wanted = (2 if placement.keeps_prefixes else 3) * longest
-    tokens = config.max_tokens_per_micro_batch or min(max(usual, wanted), 2 * usual)
-    return Limits(tokens=tokens, rows=rows, share_prefixes=config.share_prefixes, padded=not placement.packs_rows)
+    return limits(tokens=min(max(usual, wanted), 2 * usual))
 
 
 class PolicyWorker(ABC):
@@ -85,6 +94,8 @@ class PolicyWorker(ABC):
 
     placement: Placement
     """What `build` returned."""
+    memory: MemoryPlan | None = None
+    """Set before `build`, unless the device has no limit or the backend no `footprint`."""
 
     def __init__(self, setup: WorkerSetup) -> None:
         self.setup = setup
@@ -101,9 +112,29 @@ class PolicyWorker(ABC):
             for name in discovery.names("keelrl_model_transforms")
             if name in self.config.sections
         }
-        self._reference: list[Tensor] = []
+        self._reference: Reference | None = None
         self._until_closed = ExitStack()
         self._until_closed.enter_context(tuned_allocator(sharded=self.world_size > 1))
+
+    def footprint(self, sizes: ModelSizes) -> Footprint | None:
+        """Say what this backend would hold on each device, before anything is built. Without it, nothing is planned."""
+        return None
+
+    def kv_cache_bytes(self) -> int | None:
+        """Return what the plan leaves for the built-in sampler's cache, if there is a plan."""
+        if self.memory is not None and not self.memory.kv_cache_bytes:
+            raise DoesNotFit(advice.sampler_problem(self.memory))
+        return self.memory and self.memory.kv_cache_bytes
+
+    def load_of(self, pack: Pack) -> Load:
+        """Return a pack's size as the memory plan counts it."""
+        lengths = [end for _, end in pack.spans()]
+        tokens = len(pack) if self.placement.packs_rows else len(lengths) * max(lengths)
+        return Load(tokens, sum(lengths), pack.prefix_length)
+
+    def recomputes(self, packs: Sequence[Pack]) -> bool:
+        """Say whether any of these packs has too little room to keep its activations for the backward pass."""
+        return self.memory is not None and any(self.memory.recomputes(self.load_of(pack)) for pack in packs)
 
     @abstractmethod
     def build(self) -> Placement:
@@ -177,15 +208,30 @@ class PolicyWorker(ABC):
         return shards
 
     def keep_reference(self) -> None:
-        """Remember the present weights, in host memory, as those of the reference policy."""
-        self._reference = [device.to_host(shard.data) for shard in self.weight_shards()]
+        """Remember the present weights as those of the reference policy."""
+        resident = self.memory is not None and self.memory.keeps_reference
+        self._reference = Reference(self.reference_shards(), self.dtype, self.reads_rounded, resident)
+
+    def reference_shards(self) -> Iterator[Shard]:
+        """Yield the memory that the reference's weights overwrite."""
+        return self.weight_shards()
+
+    def reads_rounded(self, shard: Shard) -> bool:
+        """Say whether the model reads a weight only in the compute type, so that the reference needs no more of it."""
+        return shard.data.ndim > 1 and not shard.is_buffer
 
     def reference_weights(self) -> AbstractContextManager[object]:
-        """Put the reference's weights in force. They trade places, so the device never holds two models."""
-        self._swap_with_reference()
-        restore = ExitStack()
-        restore.callback(self._swap_with_reference)
-        return restore
+        """Put the reference's weights in force."""
+        assert self._reference is not None
+        with ExitStack() as restore:
+            restore.callback(self.weights_written)
+            restore.enter_context(self._reference.in_place_of(self.reference_shards()))
+            self.weights_written()
+            return restore.pop_all()
+
+    def offload_reference(self) -> None:
+        if self._reference is not None:
+            self._reference.leave_device()
 
     @contextmanager
     def reference(self) -> Iterator[None]:
@@ -195,14 +241,6 @@ class PolicyWorker(ABC):
                 stack.enter_context(transform.disabled())
             stack.enter_context(self.reference_weights())
             yield
-
-    @torch.no_grad()
-    def _swap_with_reference(self) -> None:
-        for shard, other in zip(self.weight_shards(), self._reference, strict=True):
-            held = shard.data.clone()
-            shard.data.copy_(other)
-            other.copy_(held)
-        self.weights_written()
 
     def close(self) -> None:
         """Release what outlives this object's memory, such as handles and threads."""

@@ -20,6 +20,7 @@ from keelrl.toolkit.generation import sampling
 from keelrl.toolkit.packing.batching import Data, rows_to_forward, scored_tokens, token_rows
 from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.packing.shared_prefixes import with_shared_prefixes
+from keelrl.toolkit.worker import budget
 from keelrl.toolkit.worker.base import Pass, Placement, PolicyWorker, micro_batch_limits
 from keelrl.toolkit.worker.logprobs import Scores
 
@@ -49,13 +50,14 @@ def export_files(worker: PolicyWorker) -> dict[str, bytes]:
     return {name: content for transform in transforms for name, content in transform.export_files().items()}
 
 
+@budget.phase("loading")
 def start(
     worker: PolicyWorker, weights_path: Path | None, optimizer_path: Path | None, saved: Mapping[str, PluginState]
 ) -> Placement:
     """Build the model, and bring it to where the checkpoint left off."""
     for transform in worker.transforms.values():
         transform.before_build()
-    worker.placement = attrs.evolve(worker.build(), dtype=worker.dtype)
+    worker.placement = attrs.evolve(worker.build(), dtype=worker.dtype, memory=worker.memory)
     if worker.setup.init_reference_model:
         worker.keep_reference()
     if weights_path is not None:
@@ -65,6 +67,7 @@ def start(
     return worker.placement
 
 
+@budget.phase("scoring")
 @torch.no_grad()
 def score(worker: PolicyWorker, batches: Sequence[Data], temperature: float, reference: bool) -> list[Tensor] | None:
     """Return each micro-batch's logprobs."""
@@ -83,6 +86,7 @@ def score(worker: PolicyWorker, batches: Sequence[Data], temperature: float, ref
     return [results[index].cpu() for index in range(len(packs))] if worker.placement.reports else None
 
 
+@budget.phase("training")
 def train(
     worker: PolicyWorker,
     batches: Sequence[Data],
@@ -114,8 +118,7 @@ def train(
         worker.forward(packs, pass_options, loss_for)
     report = TrainReport()
     if pass_options.backward:
-        worker.place(optimizer=True)
-        report.grad_norm = worker.update(lr)
+        report.grad_norm = _update(worker, lr)
     for prefix in dict.fromkeys(pack.shared_prefix for pack in packs):
         report.spans += prefix.spans() if prefix else []
     for index, (loss, metrics) in sorted(results.items()):
@@ -127,11 +130,18 @@ def train(
     return report
 
 
+@budget.phase("the optimizer's step")
+def _update(worker: PolicyWorker, lr: float) -> float:
+    worker.place(optimizer=True)
+    return worker.update(lr)
+
+
+@budget.phase("sampling")
 @torch.no_grad()
 def generate(
     worker: PolicyWorker, requests: Sequence[sampling.Request], options: GenerationConfig, greedy: bool, tokenizer: Any
 ) -> list[sampling.Response] | None:
-    worker.place(model=True)
+    budget.make_room_to_sample(worker)
     with worker.decoder() as decoder:
         responses = sampling.sample(decoder, requests, options, greedy, None if tokenizer is None else tokenizer.decode)
     return responses if worker.placement.reports else None
@@ -155,6 +165,7 @@ def attention_ranges(worker: PolicyWorker, batches: Sequence[Data]) -> dict[int,
 
 def offload(worker: PolicyWorker, model_too: bool) -> None:
     worker.place(optimizer=False, model=False if model_too else None)
+    worker.offload_reference()
     device.release_cached_memory()
 
 
@@ -164,10 +175,17 @@ def _packs(worker: PolicyWorker, batches: Sequence[Data]) -> list[Pack]:
         Pack.of(rows_to_forward(batch, trim), worker.shares_prefixes, batch["input_ids"], scored_tokens(batch))
         for batch in batches
     ]
-    if not (worker.shares_prefixes and worker.placement.keeps_prefixes):
-        return packs
+    if worker.shares_prefixes and worker.placement.keeps_prefixes:
+        packs = _with_shared_prefixes(worker, packs)
+    budget.make_room_for(worker, packs)
+    return packs
 
+
+def _with_shared_prefixes(worker: PolicyWorker, packs: list[Pack]) -> list[Pack]:
     def least_of_all_ranks(values: Tensor) -> Tensor:
+        if worker.memory is not None:
+            room = torch.tensor([worker.memory.longest_prefix(worker.load_of(pack)) for pack in packs])
+            values = values.minimum(room[:-1]).minimum(room[1:])
         if worker.world_size > 1:
             values = values.to(worker.device)
             dist.all_reduce(values, dist.ReduceOp.MIN)

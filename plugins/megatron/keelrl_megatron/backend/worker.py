@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.utils import unwrap_model
@@ -13,12 +15,14 @@ from keelrl import OptimizerConfig, device
 from keelrl.refit import ShardSendMixin
 from keelrl.toolkit.checkpoint import load_pretrained
 from keelrl.toolkit.generation import Decoder, TreeDecoder
+from keelrl.toolkit.memory import Footprint, ModelSizes
 from keelrl.toolkit.packing import Pack
 from keelrl.toolkit.parallel import Moment, Shard
 from keelrl.toolkit.worker import LinearLayer, Pass, Placement, PolicyWorker, WorkerSetup, micro_batch_limits
 from keelrl_megatron import compat
 from keelrl_megatron.backend import groups, settings
 from keelrl_megatron.backend.decoding import NextLogits
+from keelrl_megatron.backend.footprint import footprint
 from keelrl_megatron.backend.offload import Stash
 from keelrl_megatron.backend.optimizer import Optimizer
 from keelrl_megatron.backend.parameters import map_weights
@@ -38,6 +42,9 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         self._options = self.config.section("megatron", MegatronConfig)
         self._resources = ExitStack()
         self._stashed_model, self._stashed_moments, self._stashed_gradients = Stash(), Stash(), Stash(keep_values=False)
+
+    def footprint(self, sizes: ModelSizes) -> Footprint:
+        return footprint(self.setup, sizes, self.world_size, self.dtype)
 
     def build(self) -> Placement:
         model_config = settings.model_config(self.config, self.setup.pretrained.hf_config, self.dtype)
@@ -87,6 +94,7 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
     def forward(self, packs: Sequence[Pack], pass_options: Pass, loss_for: Consumer) -> None:
         if pass_options.backward:
             self._stashed_gradients.restore()
+            self._choose_recomputing(packs)
         if packs:
             self._pipeline.run(packs, pass_options, loss_for)
 
@@ -133,6 +141,14 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
     def close(self) -> None:
         super().close()
         self._resources.close()
+
+    def _choose_recomputing(self, packs: Sequence[Pack]) -> None:
+        if self.memory is not None:
+            needed = torch.tensor(int(self.recomputes(packs)), device=self.device)
+            dist.all_reduce(needed, dist.ReduceOp.MAX)  # A layer's experts would call on other replicas again.
+            model = self._stages[0].config  # Megatron reads these in each pass.
+            model.recompute_method, model.recompute_num_layers = "uniform", 1
+            model.recompute_granularity = "full" if needed else None
 
     def _gradient_buffers(self) -> list[Tensor]:
         return [buffer.grad_data for chunk in self._chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]

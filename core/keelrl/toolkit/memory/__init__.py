@@ -1,0 +1,10 @@
+"""What a policy needs of each device's memory, worked out before any weight is loaded.
+
+docs/memory.md describes the plan.
+"""
+
+from keelrl.toolkit.memory.advice import DoesNotFit, OutOfMemory
+from keelrl.toolkit.memory.plan import Capacity, Footprint, Load, MemoryPlan
+from keelrl.toolkit.memory.sizes import ModelSizes
+
+__all__ = ["Capacity", "DoesNotFit", "Footprint", "Load", "MemoryPlan", "ModelSizes", "OutOfMemory"]

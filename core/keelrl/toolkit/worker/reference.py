@@ -1,0 +1,47 @@
+"""The frozen weights of the reference policy."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from keelrl import device
+from keelrl.toolkit.parallel.shards import Shard
+
+
+class Reference:
+    """A copy in host memory, which crosses to the device once for each use, or once for all if it is `resident`."""
+
+    def __init__(
+        self, shards: Iterable[Shard], dtype: torch.dtype, rounded: Callable[[Shard], bool], resident: bool
+    ) -> None:
+        """`rounded` says which weights the model reads in `dtype` only. The others lose no digit."""
+        self._on_host = [device.to_host(_compact(shard.data, dtype, rounded(shard))) for shard in shards]
+        self._on_device: list[Tensor] = []
+        self._resident = resident
+
+    @contextmanager
+    def in_place_of(self, shards: Iterable[Shard]) -> Iterator[None]:
+        """Overwrite `shards` for a while. Their own values wait on the device, in the room of the gradients."""
+        live = [shard.data for shard in shards]
+        if self._resident and not self._on_device:
+            self._on_device = [kept.to(data.device) for kept, data in zip(self._on_host, live, strict=True)]
+        own = [data.clone() for data in live]
+        try:
+            for data, kept in zip(live, self._on_device or self._on_host, strict=True):
+                data.copy_(kept.to(data.device))  # One `copy_` would widen it on the host, and send twice the bytes.
+            yield
+        finally:
+            for data, values in zip(live, own, strict=True):
+                data.copy_(values)
+
+    def leave_device(self) -> None:
+        self._on_device = []
+
+
+def _compact(values: Tensor, dtype: torch.dtype, may_round: bool) -> Tensor:
+    if values.dtype != torch.float32 or dtype == torch.float32:
+        return values
+    rounded = values.to(dtype)
+    return rounded if may_round or not device.has_values() or torch.equal(rounded.float(), values) else values

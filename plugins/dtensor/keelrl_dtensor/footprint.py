@@ -1,0 +1,44 @@
+"""What the dtensor backend holds on each device, for the memory plan."""
+
+import torch
+
+from keelrl.toolkit.memory import Footprint, ModelSizes
+from keelrl.toolkit.worker import WorkerSetup
+from keelrl_dtensor.config import DTensorConfig
+
+
+def footprint(setup: WorkerSetup, sizes: ModelSizes, world_size: int, dtype: torch.dtype) -> Footprint:
+    config, options = setup.config, setup.config.section("dtensor", DTensorConfig)
+    tensor, value, sharded = config.parallel.tensor, dtype.itemsize, world_size > 1
+    shards = world_size // options.replicate
+    frozen = sizes.parameters if config.lora else 0
+    masters = sizes.adapter_parameters(config.lora) if config.lora else sizes.parameters
+    trained = masters if setup.init_optimizer and not options.cpu_offload else 0
+    whole = (frozen + masters) * value // tensor
+
+    # The LM head's gradient is added up in float32, from one for each chunk of logits.
+    workspace = 0 if config.lora else sizes.head_parameters * (2 * value + 8) // tensor
+    weights, casts = (frozen * value + masters * 4) // shards, 0
+    if sharded:  # FSDP gathers the outer weights, a layer and the next, and reduces a gradient of each kind in float32.
+        gradients = 0 if config.lora else (value + 4) * (sizes.outer_parameters + sizes.layer_parameters)
+        workspace += (value * (sizes.outer_parameters + 3 * sizes.layer_parameters) + gradients) // tensor
+        weights = 0 if options.cpu_offload else weights
+    elif options.cpu_offload:
+        weights = whole
+    elif value < 4:
+        casts = masters * value
+        workspace += 2 * casts // sizes.layers
+
+    return Footprint(
+        weights=weights,
+        gradients=4 * trained // shards,
+        moments=8 * trained // shards if config.optimizer.name == "adamw" else 0,
+        reference=masters * value // shards if setup.init_reference_model and not options.cpu_offload else 0,
+        workspace=workspace,
+        casts=casts,
+        sampler_weights=whole if sharded else casts,
+        value_bytes=value,
+        residual_bytes=4 if casts and not config.lora else value,
+        always_recomputes=options.activation_checkpointing,
+        savings=() if options.cpu_offload else ("dtensor.cpu_offload=true, to keep that state in host memory",),
+    )
