@@ -3,10 +3,11 @@
 import hashlib
 import json
 import logging
-import re
 import shutil
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,12 @@ import attrs
 
 from keelrl import CheckpointError, Policy
 from keelrl.toolkit import checkpoint
-from keelrl_train.run.folder import write_synced
+from keelrl.toolkit.threads import start_thread
 
 LOGGER = logging.getLogger("keelrl.train")
 
 STATE = "train.json"
-_NAME = re.compile(r"step-(\d+)")
-_SCRATCH = ".scratch-"
+_TRASH = ".scratch-"
 
 
 @attrs.frozen
@@ -43,10 +43,10 @@ class Checkpoints:
     def latest(self, verify: Callable[[Path], None]) -> Start:
         """Return the newest sound checkpoint, and set aside any damaged ones after it."""
         checkpoint.remove_stale_staging(self.folder)
-        for leftover in self.folder.glob(f"{_SCRATCH}*"):
+        for leftover in self.folder.glob(f"{_TRASH}*"):
             shutil.rmtree(leftover, ignore_errors=True)
         damaged: dict[Path, CheckpointError] = {}
-        for folder in reversed(self._saved()):
+        for folder in reversed(saved_steps(self.folder)):
             try:
                 start = _read(folder)
                 verify(folder)
@@ -67,11 +67,11 @@ class Checkpoints:
     def save(self, policy: Policy, step: int, state: Mapping[str, Any]) -> None:
         """Copy the policy's state to host memory, and return while it is being written."""
         self.wait()
-        draft = self._scratch(f"step-{step:06d}")
-        written = policy.start_checkpoint(draft, draft)
-        thread = ThreadPoolExecutor(1, thread_name_prefix="keelrl-checkpoint")
-        self._saving = thread.submit(self._commit, written, draft, {"step": step, "state": state})
-        thread.shutdown(wait=False)
+        with ExitStack() as commit:
+            staging = commit.enter_context(checkpoint.atomic_folder(self.folder / f"step-{step:06d}", marker=STATE))
+            written = policy.start_checkpoint(staging, staging)
+            finish = partial(self._finish, commit.pop_all(), written, staging, {"step": step, "state": state})
+        self._saving = start_thread(finish, "keelrl-checkpoint", daemon=False)
 
     def check(self) -> None:
         """Raise the error of a save that has failed, without waiting for one that is running."""
@@ -83,24 +83,22 @@ class Checkpoints:
         if saving is not None:
             saving.result()
 
-    def _commit(self, written: Future[Any], draft: Path, content: Mapping[str, Any]) -> None:
-        try:
+    def _finish(self, commit: ExitStack, written: Future[None], staging: Path, content: Mapping[str, Any]) -> None:
+        with commit:
             written.result()
-            with checkpoint.atomic_folder(self.folder / draft.name.removeprefix(_SCRATCH)) as staging:
-                draft.replace(staging)
-                write_synced(staging / STATE, {**content, "sha256": _digest(content)})
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        for old in self._saved()[: -self.keep]:
+            (staging / STATE).write_text(json.dumps({**content, "sha256": _digest(content)}) + "\n")
+        for old in saved_steps(self.folder)[: -self.keep]:
             with checkpoint.disk_errors(old):
-                shutil.rmtree(old.rename(self._scratch(old.name)))
+                shutil.rmtree(old.rename(old.with_name(_TRASH + old.name)))
 
-    def _saved(self) -> list[Path]:
-        steps = {path: int(match[1]) for path in self.folder.glob("*") if (match := _NAME.fullmatch(path.name))}
-        return sorted(steps, key=steps.__getitem__)
 
-    def _scratch(self, name: str) -> Path:
-        return self.folder / (_SCRATCH + name)
+def saved_steps(folder: Path) -> list[Path]:
+    """List the checkpoints in a folder, from the oldest."""
+    return sorted((path for path in folder.glob("step-*") if path.name[5:].isdecimal()), key=step_of)
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
 
 
 def _read(folder: Path) -> Start:

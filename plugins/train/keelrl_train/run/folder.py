@@ -17,6 +17,7 @@ from keelrl.schema import unstructure
 from keelrl.toolkit.checkpoint import disk_errors
 from keelrl_train.config.sections import FAMILY, TrainConfig
 from keelrl_train.data.dataset import Split
+from keelrl_train.run.checkpoints import saved_steps, step_of
 from keelrl_train.user_code import spec_of
 
 LOGGER = logging.getLogger("keelrl.train")
@@ -83,11 +84,11 @@ class RunFolder:
     def admit(self, steps: int) -> None:
         """Refuse a command that is not the run here, or would lose what it made. Then record this one."""
         earlier = Record.read(self.path)
-        saved_steps = [int(path.name[5:]) for path in self.checkpoints.glob("step-*") if path.name[5:].isdigit()]
-        if earlier and (saved_steps or earlier.finished_step):
+        saved = list(map(step_of, saved_steps(self.checkpoints)))
+        if earlier and (saved or earlier.finished_step):
             self._require_same_run(earlier)
             changed = ", ".join(self.record.changed_keys(earlier))
-            reached = max([*saved_steps, earlier.finished_step or 0])
+            reached = max([*saved, earlier.finished_step or 0])
             if steps < reached:
                 raise self._refusal(f"is at step {reached}, past steps={steps}")
             if earlier.finished_step == steps and changed:
@@ -95,7 +96,7 @@ class RunFolder:
             self.is_finished = earlier.finished_step == steps and self.final.is_dir()
             if self.is_finished:
                 return
-            if not saved_steps:
+            if not saved:
                 raise self._refusal("is finished, and has no checkpoint to go on from")
             if changed:
                 LOGGER.warning("Resuming with other settings than before: %s.", changed)
@@ -115,8 +116,13 @@ class RunFolder:
         return ConfigError(f"The run in {self.path} {reason}. For a new run, choose another output_dir.")
 
     def _write(self, record: Record) -> None:
-        with disk_errors(self.path / RECORD):
-            write_synced(self.path / DRAFT, {"format": FORMAT, "version": VERSION, **attrs.asdict(record)}, indent=2)
+        with disk_errors(self.path / RECORD), (self.path / DRAFT).open("w", encoding="utf-8") as file:
+            print(
+                json.dumps({"format": FORMAT, "version": VERSION, **attrs.asdict(record)}, indent=2),
+                file=file,
+                flush=True,
+            )
+            os.fsync(file.fileno())
             (self.path / DRAFT).replace(self.path / RECORD)
 
 
@@ -150,13 +156,6 @@ def claim_folder(config: TrainConfig, train: Split) -> Iterator[RunFolder]:
         folder = RunFolder(path, Record.of(config, train))
         folder.admit(config.steps)
         yield folder
-
-
-def write_synced(path: Path, value: Any, indent: int | None = None) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.write(json.dumps(value, indent=indent) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _model_fingerprint(config: TrainConfig) -> str:
