@@ -17,7 +17,7 @@ MINIMAL = {"policy": {"model_name": "some/model"}, "data": {"train": "rows.jsonl
         ({"step": 3}, "step: unknown key. Did you mean 'steps'"),
         ({"policy": {"optimiser": {}}}, "policy.optimiser: unknown key. Did you mean 'optimizer'"),
         ({"steps": 0}, "steps: must be above 0"),
-        ({"algorithm": "ppo"}, "algorithm: must be one of grpo"),
+        ({"algorithm": "gpro"}, "algorithm: must be one of grpo"),
         ({"grpo": {"kl_coef": -1}}, "grpo.kl_coef: must be 0 or more"),
         ({"data": {"eval": 1.5}}, "data.eval: must be a source, a count"),
         ({"reward": 3}, "reward.0.function: must be a name"),

@@ -40,7 +40,7 @@ def test_grpo_learns_and_leaves_metrics_samples_and_a_model(settings, calls):
     assert calls == []
     samples = read_jsonl(result.output_dir / "samples.jsonl")
     assert [sample["reward"] for sample in samples] == digits([sample["completion"] for sample in samples])
-    assert len(samples) == 12 * 32
+    assert len(samples) == 12 * 32 + 4 * 2  # With those of four evaluations.
     prompt = AutoTokenizer.from_pretrained(result.model_dir)("7+7=", return_tensors="pt")
     output = AutoModelForCausalLM.from_pretrained(result.model_dir).generate(prompt.input_ids, max_new_tokens=3)
     assert AutoTokenizer.from_pretrained(result.model_dir).decode(output[0, -3:]).isdigit()

@@ -5,21 +5,31 @@ from typing import TYPE_CHECKING
 from keelrl.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from keelrl_train.algorithms.base import Algorithm, StepReport
+    from keelrl_train.algorithms.grpo import Grpo, Rollout
     from keelrl_train.algorithms.losses import DpoLoss, GrpoLoss, SftLoss
+    from keelrl_train.algorithms.supervised import Sft
     from keelrl_train.config.loading import load_config
     from keelrl_train.config.sections import TrainConfig
     from keelrl_train.evaluation import evaluate
     from keelrl_train.loop import TrainResult, train
     from keelrl_train.rollout.environment import Environment, Feedback
+    from keelrl_train.run.callbacks import Run
     from keelrl_train.run.signals import Interrupted
 
 __all__ = [
+    "Algorithm",
     "DpoLoss",
     "Environment",
     "Feedback",
+    "Grpo",
     "GrpoLoss",
     "Interrupted",
+    "Rollout",
+    "Run",
+    "Sft",
     "SftLoss",
+    "StepReport",
     "TrainConfig",
     "TrainResult",
     "evaluate",
@@ -30,12 +40,18 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
+        "Algorithm": "keelrl_train.algorithms.base",
         "DpoLoss": "keelrl_train.algorithms.losses",
         "Environment": "keelrl_train.rollout.environment",
         "Feedback": "keelrl_train.rollout.environment",
+        "Grpo": "keelrl_train.algorithms.grpo",
         "GrpoLoss": "keelrl_train.algorithms.losses",
         "Interrupted": "keelrl_train.run.signals",
+        "Rollout": "keelrl_train.algorithms.grpo",
+        "Run": "keelrl_train.run.callbacks",
+        "Sft": "keelrl_train.algorithms.supervised",
         "SftLoss": "keelrl_train.algorithms.losses",
+        "StepReport": "keelrl_train.algorithms.base",
         "TrainConfig": "keelrl_train.config.sections",
         "TrainResult": "keelrl_train.loop",
         "evaluate": "keelrl_train.evaluation",

@@ -7,13 +7,15 @@ from typing import Any
 import attrs
 
 from keelrl import ConfigError, DataError, ModelError, PluginError, Policy, RefitError, WorkerError, load_backend
-from keelrl_train.algorithms import Algorithm, Inputs, make_algorithm
+from keelrl_train.algorithms import Algorithm, Inputs, StepReport, make_algorithm
 from keelrl_train.config.loading import ConfigSource, load_config
 from keelrl_train.config.sections import TrainConfig
+from keelrl_train.run.callbacks import Callbacks, Run, load_callbacks
 from keelrl_train.run.checkpoints import Checkpoints
 from keelrl_train.run.display import Display
 from keelrl_train.run.folder import RunFolder, claim_folder, require_usable
 from keelrl_train.run.journal import Journal
+from keelrl_train.run.monitors import monitors, warn_if_nothing_was_learned
 from keelrl_train.run.recorder import Recorder, Watcher
 from keelrl_train.run.signals import StopRequest, stop_on_signals
 from keelrl_train.run.trackers import open_trackers, require_trackers
@@ -50,23 +52,45 @@ def prepare(config: TrainConfig) -> Algorithm:
     require_usable(config.output_dir)
     require_plugins(config)
     require_trackers(config.trackers)
+    load_callbacks(config.callbacks)
     return make_algorithm(Inputs.open(config))
 
 
-def run_steps(policy: Policy, algorithm: Algorithm, recorder: Recorder, stop: StopRequest, steps_done: int) -> None:
+def run_steps(
+    policy: Policy, algorithm: Algorithm, recorder: Recorder, callbacks: Callbacks, stop: StopRequest
+) -> None:
     config = algorithm.config
-    if steps_done == 0 and (baseline := algorithm.evaluate(policy)):
-        recorder.log(0, baseline)
-    for step in range(steps_done + 1, config.steps + 1):
-        stop.raise_if_made(step - 1)
-        clock = Stopwatch()
-        report = algorithm.step(policy, step, clock)
-        metrics = report.metrics | clock.metrics()
-        if step == config.steps or _is_due(step, config.eval_every):
-            metrics |= algorithm.evaluate(policy)
-        recorder.log(step, metrics, report.samples)
-        if _is_due(step, config.checkpoint_every) or (step == config.steps and config.checkpoint_every):
+
+    def finish(step: int, report: StepReport) -> None:
+        if step:
+            callbacks("after_step", step, report.metrics)
+        is_last = step == config.steps or callbacks.want("stop")
+        if step == 0 or is_last or _is_due(step, config.eval_every) or callbacks.want("evaluate"):
+            held_out = algorithm.evaluate(policy)
+            report += held_out
+            if held_out.metrics:
+                callbacks("after_evaluation", step, report.metrics)
+        is_last = is_last or callbacks.want("stop")
+        is_saved = (
+            _is_due(step, config.checkpoint_every) or (is_last and config.checkpoint_every) or callbacks.want("save")
+        )
+        recorder.log(report)
+        if is_saved:
             recorder.save()
+
+    if recorder.unfinished:  # Step 0, or one that was saved before its evaluation had ended.
+        finish(recorder.step, recorder.unfinished)
+    for step in range(recorder.step + 1, config.steps + 1):
+        if callbacks.want("stop"):
+            break
+        stop.raise_if_made()
+        callbacks("before_step", step - 1, {})
+        clock = Stopwatch()
+        report = algorithm.step(policy, step, clock) + StepReport(clock.metrics())
+        recorder.trained(step, report)
+        if report.error:
+            raise report.error
+        finish(step, report)
 
 
 def _is_due(step: int, every: int | None) -> bool:
@@ -104,18 +128,23 @@ def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFo
         init_reference_model=algorithm.needs_reference,
         example_rows=algorithm.example_rows(),
     )
-    # Signals are taken over only once the workers are up, since Ray sets handlers of its own as it starts.
-    with policy, stop_on_signals() as stop:
-        journal.rewind(start.step)
+    with policy:
+        run = Run(config=config, output_dir=folder.path, policy=policy)
+        callbacks = Callbacks(
+            [*load_callbacks(config.callbacks), *monitors(config)], run, start.state.get("callbacks", {})
+        )
         display = Display(start.step, config.steps)
-        recorder = Recorder(policy, algorithm, journal, checkpoints, [display, trackers], start.step)
-        with display, recorder.saving_on_error():
-            run_steps(policy, algorithm, recorder, stop, start.step)
-        _export(policy, config, folder)
+        recorder = Recorder(policy, algorithm, callbacks, journal, checkpoints, [display, trackers], start)
+        # Signals are taken over only once the workers are up, since Ray sets handlers of its own as it starts.
+        with stop_on_signals(lambda: recorder.step) as stop:
+            with display, recorder.saving_on_error():
+                run_steps(policy, algorithm, recorder, callbacks, stop)
+            _export(policy, config, folder)
+            folder.mark_finished(recorder.step)
+    warn_if_nothing_was_learned(journal.read_metrics(), config)
 
 
 def _export(policy: Policy, config: TrainConfig, folder: RunFolder) -> None:
     policy.export_hf(folder.final)
     if config.policy.lora is not None:
         policy.save_adapter(folder.path / "adapter")
-    folder.mark_finished(config.steps)

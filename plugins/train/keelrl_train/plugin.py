@@ -4,6 +4,11 @@ import keelrl
 
 
 @keelrl.hookimpl
+def keelrl_hookspecs() -> dict[str, str]:
+    return {"train": "keelrl_train.hookspecs:TrainHooks"}
+
+
+@keelrl.hookimpl
 def keelrl_commands() -> dict[str, str]:
     return {
         "train": "keelrl_train.commands:train",

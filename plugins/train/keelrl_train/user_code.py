@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import math
 import pkgutil
+import signal
 import sys
 import sysconfig
 import threading
@@ -20,7 +21,7 @@ from typing import Any
 from keelrl import ConfigError, DataError, KeelError
 from keelrl.schema import suggest
 from keelrl.toolkit.threads import start_thread
-from keelrl_train.deadlines import DeadlineMissed, interruptible
+from keelrl_train.deadlines import STOP, DeadlineMissed, interruptible
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent), "<")
 _starting_the_loop = threading.Lock()
@@ -74,13 +75,20 @@ def blamed(who: str, kind: type[KeelError] = DataError) -> Iterator[None]:
     """Turn whatever the user's code raises, `SystemExit` too, into an error of ours that says where."""
     try:
         yield
-    except (KeelError, KeyboardInterrupt, GeneratorExit, DeadlineMissed):
+    except (KeelError, GeneratorExit, DeadlineMissed):
         raise
     except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) and _ctrl_c_raises():
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
         place = f" ({theirs[-1].filename}:{theirs[-1].lineno})" if theirs else ""
         raise kind(f"{who} raised {type(error).__name__}: {error}{place}") from error
+
+
+def _ctrl_c_raises() -> bool:
+    """During a run only a second Ctrl-C does."""
+    return signal.getsignal(signal.SIGINT) is signal.default_int_handler or STOP.at < math.inf
 
 
 def _awaited(who: str, result: Any) -> Any:

@@ -1,13 +1,23 @@
 """What differs between algorithms: how rows become a step. The loop does everything else."""
 
+from keelrl import ConfigError, PluginError, discovery
 from keelrl_train.algorithms.base import Algorithm, Inputs, StepReport
 from keelrl_train.algorithms.grpo import Grpo
 from keelrl_train.algorithms.supervised import Dpo, Sft
+from keelrl_train.config.sections import FAMILY
+from keelrl_train.hookspecs import ALGORITHMS
 
 __all__ = ["Algorithm", "Inputs", "StepReport", "make_algorithm"]
 
 
 def make_algorithm(inputs: Inputs) -> Algorithm:
     """Check the data and the reward against the run's algorithm. No weights are loaded."""
-    classes: dict[str, type[Algorithm]] = {"sft": Sft, "dpo": Dpo}
-    return classes.get(inputs.config.algorithm, Grpo)(inputs)
+    name = inputs.config.algorithm
+    built_in: dict[str, type[Algorithm]] = {"sft": Sft, "dpo": Dpo, **dict.fromkeys(FAMILY, Grpo)}
+    kind = built_in.get(name) or discovery.load(ALGORITHMS, name)
+    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        raise PluginError(f"The algorithm {name!r} is not a subclass of keelrl_train.Algorithm.")
+    for key in ("loss", "advantage"):
+        if getattr(inputs.config, key) is not None and key not in kind.joints:
+            raise ConfigError(f"{key}: the algorithm {name} has none to replace.")
+    return kind(inputs)

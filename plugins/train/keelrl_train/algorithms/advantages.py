@@ -1,5 +1,7 @@
 """From rewards to advantages. Groups are rows of a matrix, never found by comparing prompts."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,18 @@ def group_advantages(rewards: Tensor, config: GrpoConfig) -> Tensor:
         advantages /= rewards.std(dim=1 if config.scale == "group" else None, keepdim=True) + STD_FLOOR
     varies = (rewards != rewards[:, :1]).any(dim=1, keepdim=True)
     return torch.where(varies, advantages, 0.0).float()
+
+
+def per_term_advantages(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
+    """Return GDPO's advantages, from each term's rewards [groups, samples]. NaN is where a term does not apply."""
+    total = torch.zeros_like(next(iter(terms.values())))
+    for name, rewards in terms.items():
+        # Measured from the group's highest, so that equal rewards give exactly 0.
+        rewards = rewards - rewards.nan_to_num(-torch.inf).amax(dim=1, keepdim=True)
+        centred = rewards - rewards.nanmean(dim=1, keepdim=True)
+        variance = centred.square().nansum(dim=1, keepdim=True) / (rewards.isfinite().sum(dim=1, keepdim=True) - 1)
+        total += weights.get(name, 1.0) * (centred / (variance.sqrt() + STD_FLOOR)).nan_to_num(0.0)
+    return (total / (total.std().nan_to_num(0.0) + STD_FLOOR)).float()  # Its mean is 0 already.
 
 
 def overlong_penalty(length: int, limit: int, share: float) -> float:

@@ -2,19 +2,21 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import attrs
 import torch
 
-from keelrl import BatchedDataDict, LossFunction, Policy
+from keelrl import BatchedDataDict, ConfigError, KeelError, LossFunction, Policy
 from keelrl.data import pad_rows
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.sections import TrainConfig
 from keelrl_train.data.dataset import Examples, Split, open_splits
 from keelrl_train.data.rendering import Renderer, Tokens
 from keelrl_train.rollout.episodes import Episode, Task
+from keelrl_train.rollout.measuring import held_out_metrics, play_all
 from keelrl_train.timing import Stopwatch
 
 Metrics = dict[str, Any]
@@ -47,8 +49,15 @@ class Inputs:
 
 @attrs.frozen
 class StepReport:
-    metrics: Metrics
+    """What a step or an evaluation adds to `metrics.jsonl` and `samples.jsonl`."""
+
+    metrics: Metrics = attrs.field(factory=dict)
     samples: Sequence[Mapping[str, Any]] = ()
+    error: KeelError | None = None
+    """One that came after the weights had changed. The loop saves the step, and then raises it."""
+
+    def __add__(self, other: "StepReport") -> "StepReport":
+        return StepReport(self.metrics | other.metrics, [*self.samples, *other.samples], self.error or other.error)
 
 
 @attrs.frozen
@@ -60,14 +69,20 @@ class Preview:
 
 
 class Algorithm(ABC):
-    """One way to turn rows of data into updates of a policy."""
+    """One way to turn rows of data into updates of a policy. The loop saves, resumes, evaluates and reports it."""
 
+    config_section: ClassVar[type | None] = None
+    """An attrs class for the top-level key of this algorithm's name. Its value is `self.section`."""
+    joints: ClassVar[tuple[str, ...]] = ()
+    """Which of the keys `loss` and `advantage` it follows. The others are refused."""
     needs_reference: bool = False
     updates_per_step: int = 1
+    """Optimizer steps in one step, from which a schedule gets its length."""
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
         self.config = inputs.config
+        self.section: Any = self.config.sections.get(self.config.algorithm)
         self.position = 0
         """Rows drawn so far, over all epochs. Every random choice follows from it and the seed."""
 
@@ -75,17 +90,19 @@ class Algorithm(ABC):
     def step(self, policy: Policy, step: int, clock: Stopwatch) -> StepReport:
         """Draw the next rows, and update the policy."""
 
-    @abstractmethod
-    def evaluate(self, policy: Policy) -> Metrics:
-        """Measure the policy on the held-out rows, if there are any."""
+    def evaluate(self, policy: Policy) -> StepReport:
+        """Measure the policy on the held-out rows, if there are any. Each metric's name begins with `eval_`."""
+        if self.config.data.eval is not None:
+            raise ConfigError(f"data.eval: the algorithm {self.config.algorithm} has no evaluation.")
+        return StepReport()
 
-    @abstractmethod
     def example_rows(self) -> Iterator[list[int]]:
         """Yield the tokens of the training rows, in the order of the file, for a model transform to calibrate on."""
+        return iter(())
 
-    @abstractmethod
     def preview(self) -> Preview:
         """Render the first row."""
+        return Preview({})
 
     def state(self) -> dict[str, Any]:
         """Return, as JSON, what `restore` needs to go on from here."""
@@ -120,5 +137,22 @@ def update(policy: Policy, batch: Mapping[str, Any], loss: LossFunction, passes:
             values = [result[name] for result in results]
             value = values[-1] if name in _LATEST else sum(values) / passes if name in _AVERAGED else sum(values)
             metrics[name] = value.item() if isinstance(value, torch.Tensor) else value
-    shares = [result["all_mb_metrics"] for result in results]
-    return metrics, {name: math.fsum(value for share in shares for value in share[name]) for name in shares[0]}
+    shares: defaultdict[str, list[float]] = defaultdict(list)
+    for result in results:
+        for name, values in result["all_mb_metrics"].items():
+            shares[name] += values
+    return metrics, {name: math.fsum(values) for name, values in shares.items()}
+
+
+def with_loss_metrics(metrics: Metrics, sums: Metrics, updates: int) -> Metrics:
+    """Add a loss's own metrics, as means over the optimizer steps. One whose name is taken goes under `loss/`."""
+    return metrics | {f"loss/{name}" if name in metrics else name: total / updates for name, total in sums.items()}
+
+
+def held_out_report(policy: Policy, task: Task | None, config: TrainConfig) -> StepReport:
+    """Score one greedy response to each held-out prompt."""
+    if task is None:
+        return StepReport()
+    episodes = [episode for (episode,) in play_all(policy, task, 1, config.seed)]
+    samples = [task.sample(episode) | {"held_out": True} for episode in episodes[: config.saved_samples]]
+    return StepReport(held_out_metrics(episodes, len(task.prompts)), samples)

@@ -17,10 +17,10 @@ MAX_LOG_RATIO = 40.0  # Far outside any clip range, and far inside float32 once 
 
 @attrs.frozen
 class GrpoLoss:
-    """The clipped policy gradient of GRPO and its relatives.
+    """The policy gradient of GRPO and its relatives.
 
-    Reads `advantages [B]`, and where present, laid out like `logprobs`: `old_logprobs` (without them the batch is
-    on-policy), `sampler_logprobs` and `reference_logprobs`.
+    Reads `advantages`, one for each row or laid out like `logprobs`. Where present, it also reads `old_logprobs`
+    (without them the batch is on-policy), `sampler_logprobs` and `reference_logprobs`.
     """
 
     config: GrpoConfig = attrs.field(factory=GrpoConfig)
@@ -36,7 +36,7 @@ class GrpoLoss:
         scored = _scored(data).any(dim=1)
         if self.config.kl_coef or self.config.entropy_coef:
             return scored
-        active: Tensor = scored & (data["advantages"] != 0)
+        active: Tensor = scored & (_advantages(data) != 0).any(dim=1)
         return active if active.any() else scored & (scored.cumsum(0) == 1)
 
     def __call__(self, logprobs: Tensor, data: Batch, global_valid_seqs: Tensor, global_valid_toks: Tensor) -> Share:
@@ -45,23 +45,21 @@ class GrpoLoss:
         lengths = scored.sum(dim=1, keepdim=True).clamp(min=1)
         old_logprobs = data.get("old_logprobs", logprobs.detach())
 
-        log_ratio = _log_ratio(logprobs, old_logprobs, scored)
+        log_ratio = token_log_ratio = _log_ratio(logprobs, old_logprobs, scored)
         if config.ratio == "sequence":
             log_ratio = log_ratio.sum(dim=1, keepdim=True) / lengths
-        ratio, advantages = log_ratio.exp(), data["advantages"][:, None]
-        clip_high = config.clip_low if config.clip_high is None else config.clip_high
-        plain, clipped = ratio * advantages, ratio.clamp(1 - config.clip_low, 1 + clip_high) * advantages
-        token_losses = -torch.minimum(plain, clipped)
-        metrics = {"computed_tokens": scored.sum(), "clipped_tokens": (scored & (clipped < plain)).sum()}
+        gains, clipped = self._objective(log_ratio.exp(), _advantages(data), torch.where(scored, logprobs, 0.0))
+        token_losses = -gains
+        metrics = {"computed_tokens": scored.sum(), "clipped_tokens": (scored & clipped).sum()}
 
         if "sampler_logprobs" in data:
             drift = _log_ratio(old_logprobs, data["sampler_logprobs"], scored)
             metrics["mismatch_sum"] = (drift.abs().exp() * scored).sum()
-            if config.importance_cap is not None:
-                token_losses = token_losses * drift.exp().clamp(max=config.importance_cap)
+            if config.importance_cap or config.importance_floor:
+                token_losses = token_losses * self._importance(drift)
         if config.kl_coef:
             gap = _log_ratio(data["reference_logprobs"], logprobs, scored)
-            kl = gap.expm1() - gap
+            kl = (gap.expm1() - gap) * (token_log_ratio.exp() if config.unbiased_kl else 1)
             token_losses = token_losses + config.kl_coef * kl
             metrics["kl_sum"] = kl.detach().sum()
 
@@ -70,6 +68,28 @@ class GrpoLoss:
         if config.entropy_coef:
             loss = loss - config.entropy_coef * torch.where(scored, data["entropy"], 0.0).sum() / tokens
         return loss, metrics
+
+    def _objective(self, ratio: Tensor, advantages: Tensor, logprobs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what each token gains, and whether its ratio was clipped."""
+        config = self.config
+        if config.objective == "sapo":
+            steepness = torch.where(advantages > 0, *config.sapo_temperatures)
+            gate = 4 / steepness * torch.sigmoid(steepness * (ratio - 1))
+            return gate * advantages, torch.zeros_like(ratio, dtype=torch.bool)
+        capped = ratio.clamp(max=config.ratio_cap or torch.inf)
+        if config.objective == "cispo":
+            return capped.detach() * advantages * logprobs, capped < ratio
+        clip_high = config.clip_low if config.clip_high is None else config.clip_high
+        plain, clipped = capped * advantages, ratio.clamp(1 - config.clip_low, 1 + clip_high) * advantages
+        return torch.minimum(plain, clipped), clipped < plain
+
+    def _importance(self, drift: Tensor) -> Tensor:
+        """Return the weights that correct for a sampler other than the old policy."""
+        if self.config.importance_level == "sequence":
+            drift = drift.sum(dim=1, keepdim=True).clamp(max=MAX_LOG_RATIO)
+        weights = drift.exp()
+        bounded = weights.clamp(self.config.importance_floor, self.config.importance_cap)
+        return bounded if self.config.importance_mode == "truncate" else torch.where(bounded == weights, weights, 0.0)
 
 
 @attrs.frozen
@@ -106,6 +126,11 @@ class DpoLoss:
 def _scored(data: Batch) -> Tensor:
     scored: Tensor = data["token_mask"].bool()
     return scored & data["sample_mask"].bool()[:, None] if "sample_mask" in data else scored
+
+
+def _advantages(data: Batch) -> Tensor:
+    advantages: Tensor = data["advantages"]
+    return advantages if advantages.ndim == 2 else advantages[:, None]
 
 
 def _log_ratio(above: Tensor, below: Tensor, scored: Tensor) -> Tensor:

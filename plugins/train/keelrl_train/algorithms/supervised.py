@@ -9,11 +9,22 @@ from typing import Any
 import torch
 
 from keelrl import BatchedDataDict, ConfigError, DataError, LossFunction, Policy
-from keelrl_train.algorithms.base import Algorithm, Inputs, Metrics, Preview, StepReport, as_batch, update
+from keelrl_train.algorithms.base import (
+    Algorithm,
+    Inputs,
+    Preview,
+    StepReport,
+    as_batch,
+    held_out_report,
+    update,
+    with_loss_metrics,
+)
+from keelrl_train.algorithms.joints import UserLoss
 from keelrl_train.algorithms.losses import DpoLoss, SftLoss
 from keelrl_train.data.dataset import Examples, Row, Split, cell, require_length
 from keelrl_train.data.rendering import Tokens, as_messages, shared_length
-from keelrl_train.rollout.measuring import ROWS_AT_ONCE, held_out_metrics
+from keelrl_train.deadlines import STOP
+from keelrl_train.rollout.measuring import ROWS_AT_ONCE
 from keelrl_train.timing import Stopwatch
 
 Example = tuple[Tokens, ...]
@@ -23,12 +34,16 @@ Encoder = Callable[[Row], Example]
 class Supervised(Algorithm):
     """An example is a few rows of tokens. A `reward`, if the run has one, scores held-out generations."""
 
+    joints = ("loss",)
     loss: LossFunction
     row_names: tuple[str, ...]
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         self.renderer = inputs.renderer
+        if self.config.loss is not None:
+            self.loss = UserLoss(self.config.loss, temperature=1.0)
+            self.needs_reference |= getattr(self.loss, "needs_reference", False)
         self.updates_per_step = self.optimizer_steps_for(self.config.prompts_per_step * len(self.row_names))
         self.examples = self._examples(inputs.train)
         self.held_out = self._examples(inputs.held_out) if inputs.held_out else None
@@ -41,7 +56,7 @@ class Supervised(Algorithm):
 
     @abstractmethod
     def batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
-        """Return what the loss reads."""
+        """Return what the loss reads, but for the reference's logprobs."""
 
     @abstractmethod
     def weight(self, batch: BatchedDataDict[Any]) -> int:
@@ -50,28 +65,27 @@ class Supervised(Algorithm):
     def step(self, policy: Policy, step: int, clock: Stopwatch) -> StepReport:
         with clock.phase("data"):
             examples, skipped = self.draw(self.examples)
-        batch = self.batch(policy, examples, clock)
+        batch = self._full_batch(policy, examples, clock)
         with clock.phase("train"):
             metrics, sums = update(policy, batch, self.loss)
-        metrics |= {name: total / self.updates_per_step for name, total in sums.items()}
-        return StepReport(
-            metrics | {"response_length": int(batch["token_mask"].sum()) / batch.size, "skipped_rows": skipped}
-        )
+        metrics |= {"response_length": int(batch["token_mask"].sum()) / batch.size, "skipped_rows": skipped}
+        return StepReport(with_loss_metrics(metrics, sums, self.updates_per_step))
 
-    def evaluate(self, policy: Policy) -> Metrics:
+    def evaluate(self, policy: Policy) -> StepReport:
         if self.held_out is None:
-            return {}
+            return StepReport()
         totals: Counter[str] = Counter()
         whole = evaluated = 0
         for examples in self.held_out.chunks(ROWS_AT_ONCE):
-            batch = self.batch(policy, examples, Stopwatch())
+            STOP.check()
+            batch = self._full_batch(policy, examples, Stopwatch())
             result, weight = policy.train(batch, self.loss, eval_mode=True, gbs=batch.size), self.weight(batch)
-            means = {"loss": result["loss"].tolist(), **result["all_mb_metrics"]}
+            means = {**result["all_mb_metrics"], "loss": result["loss"].tolist()}
             totals.update({name: weight * sum(shares) for name, shares in means.items()})
             whole, evaluated = whole + weight, evaluated + len(examples)
         metrics = {f"eval_{name}": total / whole for name, total in totals.items()}
         metrics["eval_skipped_rows"] = len(self.held_out) - evaluated
-        return (held_out_metrics(policy, self.held_out_task, self.config.seed) if self.held_out_task else {}) | metrics
+        return held_out_report(policy, self.held_out_task, self.config) + StepReport(metrics)
 
     def example_rows(self) -> Iterator[list[int]]:
         return (row.ids for (example,) in self.examples.chunks(1) for row in example)
@@ -79,6 +93,14 @@ class Supervised(Algorithm):
     def preview(self) -> Preview:
         rows = dict(zip(self.row_names, next(self.examples.chunks(1))[0], strict=True))
         return Preview(rows, self.held_out_task.trial() if self.held_out_task else None)
+
+    def _full_batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
+        batch = self.batch(policy, examples, clock)
+        if self.needs_reference:
+            temperature = None if self.config.policy.generation.temperature == 1 else 1.0
+            with clock.phase("reference"):
+                batch["reference_logprobs"] = policy.get_scored_logprobs(batch, reference=True, temperature=temperature)
+        return batch
 
     def _examples(self, split: Split) -> Examples[Example]:
         return Examples(split, partial(self._checked, self.encoder(split)), self.config.data)
@@ -133,8 +155,8 @@ class Dpo(Supervised):
     def __init__(self, inputs: Inputs) -> None:
         if (inputs.config.policy.train_global_batch_size or 0) % 2:
             raise ConfigError("policy.train_global_batch_size must be even for DPO, where a pair is two rows.")
+        self.loss = DpoLoss(inputs.config.dpo.beta)
         super().__init__(inputs)
-        self.loss = DpoLoss(self.config.dpo.beta)
 
     def encoder(self, split: Split) -> Encoder:
         keys = [split.column(name, "DPO reads `chosen` and `rejected`.") for name in self.row_names]
@@ -153,9 +175,6 @@ class Dpo(Supervised):
     def batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
         batch = as_batch([tokens for pair in examples for tokens in pair])
         batch["unit_id"], batch["chosen"] = torch.arange(batch.size) // 2, torch.arange(batch.size) % 2 == 0
-        temperature = None if self.config.policy.generation.temperature == 1 else 1.0
-        with clock.phase("reference"):
-            batch["reference_logprobs"] = policy.get_scored_logprobs(batch, reference=True, temperature=temperature)
         return batch
 
     def weight(self, batch: BatchedDataDict[Any]) -> int:

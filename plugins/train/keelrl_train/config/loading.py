@@ -14,7 +14,7 @@ ConfigSource = TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
 # Keys that may name a file. An index into a list is left out.
 _PATH_KEYS = ("data.train", "data.eval", "policy.model_name")
-_CODE_KEYS = ("reward", "reward.function", "environment", "environment.factory")
+_CODE_KEYS = ("reward", "reward.function", "environment", "environment.factory", "loss", "advantage", "callbacks")
 
 
 def load_config(config: ConfigSource = None, /, *overrides: str, **keys: Any) -> TrainConfig:

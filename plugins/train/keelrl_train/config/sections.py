@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 import attrs
 from attrs import field
 
-from keelrl import PolicyConfig
-from keelrl.schema import KeyProblem, non_negative, positive, require, structure_fields
+from keelrl import PolicyConfig, discovery
+from keelrl.schema import KeyProblem, non_negative, positive, require, structure, structure_fields, unstructure
+from keelrl_train.hookspecs import ALGORITHMS
 
 share = require(lambda value: 0 <= value <= 1, "from 0 to 1")
 counts = require(lambda values: len(values) > 0 and min(values) > 0, "a list of counts above 0")
@@ -20,8 +21,12 @@ FAMILY: Mapping[str, Mapping[str, Any]] = {
     "dr_grpo": {"scale": "none", "normalize": "constant"},
     "gspo": {"ratio": "sequence", "normalize": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
     "rloo": {"baseline": "leave_one_out", "scale": "none", "normalize": "constant"},
+    "cispo": {"objective": "cispo", "ratio_cap": 5.0},
+    "sapo": {"objective": "sapo", "normalize": "sequence"},
+    "gdpo": {"per_term": True},
 }
 """Each relative of GRPO is a set of defaults for the `grpo` section."""
+BUILT_IN = (*FAMILY, "sft", "dpo")
 
 
 @attrs.frozen(kw_only=True)
@@ -94,6 +99,16 @@ class GrpoConfig:
     """What is taken from a reward: the mean of its group, or of the rest of its group."""
     scale: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides an advantage."""
+    per_term: bool = False
+    """As in GDPO: standardize each term of the reward within its group, add them, and scale the sum over the batch."""
+    objective: Literal["clip", "cispo", "sapo"] = "clip"
+    """How the ratio to the old policy enters: clipped as in PPO, as a weight with no gradient, or by a soft gate."""
+    ratio_cap: float | None = field(default=None, validator=positive)
+    """The most that this ratio counts for, whatever the advantage's sign. `sapo` does not use it."""
+    sapo_temperatures: tuple[float, float] = field(
+        default=(1.0, 1.05), validator=require(lambda pair: 0 < min(pair) <= max(pair) < math.inf, "above 0")
+    )
+    """The steepness of that gate for positive advantages, and for the others."""
     clip_low: float = field(default=0.2, validator=share)
     """The ratio to the old policy is clipped this far below 1."""
     clip_high: float | None = field(default=None, validator=non_negative)
@@ -104,6 +119,8 @@ class GrpoConfig:
     """Average over all tokens, or within each response first, or divide by responses times `max_new_tokens`."""
     kl_coef: float = field(default=0.0, validator=non_negative)
     """The weight of the KL divergence from the starting model. At 0 no reference model is kept."""
+    unbiased_kl: bool = False
+    """Multiply each token's KL term by its ratio, which makes its gradient that of the reverse KL."""
     entropy_coef: float = field(default=0.0, validator=non_negative)
     """The weight of a bonus for the mean entropy of a token."""
     updates_per_rollout: int = field(default=1, validator=positive)
@@ -116,8 +133,21 @@ class GrpoConfig:
     """Leave responses that hit a length limit out of the loss."""
     importance_cap: float | None = field(default=None, validator=positive)
     """Weigh a token by the trainer's probability over the sampler's, up to this. By default 2 if async, else off."""
+    importance_floor: float | None = field(default=None, validator=positive)
+    """A lower bound for that weight."""
+    importance_level: Literal["token", "sequence"] = "token"
+    """One such weight for each token, or their product for the whole response."""
+    importance_mode: Literal["truncate", "mask"] = "truncate"
+    """A weight outside its bounds is moved to the nearer one, or becomes 0."""
     max_staleness: int = field(default=0, validator=non_negative)
     """Async RL: sample while training, with weights up to this many steps old. Needs `policy.generation.backend`."""
+
+    def __attrs_post_init__(self) -> None:
+        if (self.importance_floor or 0) > (self.importance_cap or math.inf):
+            raise KeyProblem("importance_floor", f"is over importance_cap, {self.importance_cap}")
+        is_weighted = self.importance_cap or self.importance_floor or self.max_staleness
+        if not is_weighted and (self.importance_level, self.importance_mode) != ("token", "truncate"):
+            raise KeyProblem("importance_cap", "is needed for importance_level and importance_mode to do anything")
 
 
 @attrs.frozen(kw_only=True)
@@ -126,6 +156,30 @@ class DpoConfig:
 
     beta: float = field(default=0.1, validator=positive)
     """Scales the margin. A higher one keeps the model closer to where it started."""
+
+
+@attrs.frozen(kw_only=True)
+class BestConfig:
+    """A metric to follow."""
+
+    metric: str = "eval_reward"
+    """A name in `metrics.jsonl`. One that begins with `eval_` is read at each evaluation, any other at each step."""
+    mode: Literal["max", "min"] | None = None
+    """Which is better: by default `min` if the name has `loss` in it, else `max`."""
+    min_delta: float = field(default=0.0, validator=non_negative)
+    """A value is better only if it beats the best by more than this."""
+
+    @property
+    def is_lower_better(self) -> bool:
+        return self.mode == "min" if self.mode else "loss" in self.metric
+
+
+@attrs.frozen(kw_only=True)
+class EarlyStoppingConfig(BestConfig):
+    """A metric to follow, and how long to wait for it."""
+
+    patience: int = field(default=3, validator=positive)
+    """Stop after this many readings in a row that are no better."""
 
 
 @attrs.frozen(kw_only=True)
@@ -144,8 +198,8 @@ class ClusterConfig:
 class TrainConfig:
     """Everything that defines a run. Sections may be given as dicts."""
 
-    algorithm: Literal["grpo", "dapo", "dr_grpo", "gspo", "rloo", "sft", "dpo"] = "grpo"
-    """The first five differ only in their defaults for `grpo`."""
+    algorithm: str = "grpo"
+    """`grpo`, its relatives `dapo`, `dr_grpo`, `gspo`, `rloo`, `cispo`, `sapo`, `gdpo`; `sft`, `dpo`; a plugin's."""
     backend: str = "dtensor"
     """The training backend."""
     policy: PolicyConfig
@@ -158,6 +212,12 @@ class TrainConfig:
     """One function, or a list of terms to add up. With SFT and DPO it only scores held-out generations."""
     environment: EnvironmentConfig | None = None
     """Makes episodes multi-turn. Its rewards are added to those of `reward`."""
+    loss: Any = field(default=None, validator=user_code)
+    """A loss in place of the algorithm's: `path/to/file.py:name` or `module:name`. In Python, also the function."""
+    advantage: Any = field(default=None, validator=user_code)
+    """Likewise, what turns rewards into advantages."""
+    callbacks: tuple[Any, ...] = ()
+    """Likewise, functions or classes to call after a step, an evaluation and a save."""
     steps: int = field(default=100, validator=positive)
     """Training steps. The data is cycled through as often as needed."""
     prompts_per_step: int = field(default=8, validator=positive)
@@ -178,12 +238,18 @@ class TrainConfig:
     """Steps between checkpoints; the last step is saved too. With None, only a run that is stopped saves one."""
     keep_checkpoints: int = field(default=2, validator=positive)
     """How many of the newest checkpoints stay on disk."""
+    keep_best: BestConfig | None = None
+    """Export the model to `best/` whenever a metric is at its best."""
+    early_stopping: EarlyStoppingConfig | None = None
+    """End the run once a metric has stopped improving."""
     max_restarts: int = field(default=2, validator=non_negative)
     """How often failed workers are started again from the last checkpoint."""
     saved_samples: int = field(default=32, validator=non_negative)
     """Completions of each step that go to `samples.jsonl`."""
     trackers: tuple[str, ...] = ()
     """Where else the metrics go: `tensorboard`, `wandb`."""
+    sections: Mapping[str, Any] = field(factory=dict)
+    """The validated sections of plugins' algorithms. Each is given as a top-level key of its algorithm's name."""
 
     def __init__(self, **keys: Any) -> None:
         if "reward" in keys:
@@ -192,15 +258,45 @@ class TrainConfig:
             keys["environment"] = {"factory": keys["environment"]}
         if isinstance(keys.get("grpo", {}), Mapping):
             keys["grpo"] = {**FAMILY.get(str(keys.get("algorithm")), {}), **keys.get("grpo", {})}
-        arguments = structure_fields(keys, TrainConfig)
+        if keys.get("callbacks") is not None and not isinstance(keys["callbacks"], list | tuple):
+            keys["callbacks"] = [keys["callbacks"]]
+        plugged_in = discovery.names(ALGORITHMS)
+        given = dict(keys.pop("sections", {})) | {name: keys.pop(name) for name in plugged_in if name in keys}
+        arguments = structure_fields(keys, TrainConfig, also_known=plugged_in)
+        arguments["sections"] = _algorithm_sections(arguments.get("algorithm", "grpo"), given, plugged_in)
         arguments.setdefault("seed", arguments["policy"].seed)
         if isinstance(keys["policy"], Mapping) and "seed" not in keys["policy"]:
             arguments["policy"] = attrs.evolve(arguments["policy"], seed=arguments["seed"])
         self.__attrs_init__(**arguments)
 
+    def __attrs_post_init__(self) -> None:
+        for key, followed in (("keep_best", self.keep_best), ("early_stopping", self.early_stopping)):
+            if followed and followed.metric.startswith("eval_") and (self.data.eval is None or not self.eval_every):
+                raise KeyProblem(f"{key}.metric", f"{followed.metric} needs data.eval and eval_every")
+
     @classmethod
     def from_dict(cls, keys: Mapping[str, Any]) -> Self:
         return cls(**{str(key): value for key, value in keys.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `from_dict` turns back into an equal config: plain data, and the user's code as it was given."""
+        keys = {field.name: unstructure(getattr(self, field.name)) for field in attrs.fields(TrainConfig)}
+        sections: dict[str, Any] = keys.pop("sections")
+        return keys | sections | {"loss": self.loss, "advantage": self.advantage, "callbacks": list(self.callbacks)}
+
+
+def _algorithm_sections(algorithm: str, given: Mapping[str, Any], plugged_in: list[str]) -> dict[str, Any]:
+    """Validate the sections that were given, and that of the chosen algorithm."""
+    if algorithm not in (*BUILT_IN, *plugged_in):
+        raise KeyProblem("algorithm", f"must be one of {', '.join([*BUILT_IN, *plugged_in])}, not {algorithm!r}")
+    sections = {}
+    for name in plugged_in:
+        if name == algorithm or given.get(name) is not None:
+            if section := getattr(discovery.load(ALGORITHMS, name), "config_section", None):
+                sections[name] = structure({} if given.get(name) is None else given[name], section, name)
+            elif given.get(name) is not None:
+                raise KeyProblem(name, "this algorithm has no options")
+    return sections
 
 
 def _reward_terms(reward: Any) -> list[Any]:

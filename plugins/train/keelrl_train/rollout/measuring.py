@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from statistics import fmean
 
 from keelrl import Policy
 from keelrl_train import seeds
+from keelrl_train.deadlines import STOP
 from keelrl_train.rollout.episodes import Episode, Task
 from keelrl_train.timing import Stopwatch
 
@@ -18,17 +19,17 @@ def play_all(policy: Policy, task: Task, samples: int, seed: int) -> Iterator[li
     """Yield the episodes of each prompt in turn. A single sample is greedy."""
     generate = partial(policy.generate, greedy=samples == 1)
     for number, prompts in enumerate(task.prompts.chunks(max(1, ROWS_AT_ONCE // samples))):
+        STOP.check()
         episodes = task.play(generate, prompts, samples, seeds.derive(seed, "eval", number), Stopwatch())
         yield from (episodes[first : first + samples] for first in range(0, len(episodes), samples))
 
 
-def held_out_metrics(policy: Policy, task: Task, seed: int) -> dict[str, float]:
-    episodes = [episode for (episode,) in play_all(policy, task, 1, seed)]
+def held_out_metrics(episodes: Sequence[Episode], rows: int) -> dict[str, float]:
     return {
         "eval_reward": fmean(episode.reward for episode in episodes),
         **term_means(episodes, "eval_reward/"),
         "eval_response_length": fmean(sum(episode.scored) for episode in episodes),
-        "eval_skipped_rows": len(task.prompts) - len(episodes),
+        "eval_skipped_rows": rows - len(episodes),
     }
 
 

@@ -68,10 +68,13 @@ class Checkpoints:
         """Copy the policy's state to host memory, and return while it is being written."""
         self.wait()
         with ExitStack() as commit:
-            staging = commit.enter_context(checkpoint.atomic_folder(self.folder / f"step-{step:06d}", marker=STATE))
+            staging = commit.enter_context(checkpoint.atomic_folder(self.path_of(step), marker=STATE))
             written = policy.start_checkpoint(staging, staging)
             finish = partial(self._finish, commit.pop_all(), written, staging, {"step": step, "state": state})
         self._saving = start_thread(finish, "keelrl-checkpoint", daemon=False)
+
+    def path_of(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
 
     def check(self) -> None:
         """Raise the error of a save that has failed, without waiting for one that is running."""

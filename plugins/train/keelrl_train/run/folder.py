@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import attrs
 
-from keelrl import ConfigError
+from keelrl import ConfigError, KeelError, discovery
 from keelrl.schema import unstructure
 from keelrl.toolkit.checkpoint import disk_errors
 from keelrl_train.config.sections import FAMILY, TrainConfig
@@ -24,6 +24,7 @@ LOGGER = logging.getLogger("keelrl.train")
 
 FORMAT, VERSION = "keelrl-run", 1
 RECORD, LOCK, DRAFT = "run.json", ".lock", ".run.json.draft"
+_SECTIONS = "keelrl_config_sections"
 
 # Changing these does not change what a run has learned.
 _BOOKKEEPING = {"steps", "output_dir", "checkpoint_every", "keep_checkpoints", "max_restarts", "trackers"}
@@ -65,7 +66,7 @@ class Record:
             return None
 
     def changed_keys(self, earlier: "Record") -> list[str]:
-        before, now = dict(_flattened(earlier.config)), dict(_flattened(self.config))
+        before, now = (dict(_flattened(_in_todays_keys(record.config))) for record in (earlier, self))
         known_by_content = {*self.identity} - {"algorithm"}
         keys = (before.keys() | now.keys()) - _BOOKKEEPING - known_by_content
         return sorted(key for key in keys if before.get(key) != now.get(key))
@@ -85,15 +86,17 @@ class RunFolder:
         """Refuse a command that is not the run here, or would lose what it made. Then record this one."""
         earlier = Record.read(self.path)
         saved = list(map(step_of, saved_steps(self.checkpoints)))
-        if earlier and (saved or earlier.finished_step):
+        if earlier and (saved or earlier.finished_step is not None):
             self._require_same_run(earlier)
             changed = ", ".join(self.record.changed_keys(earlier))
             reached = max([*saved, earlier.finished_step or 0])
             if steps < reached:
                 raise self._refusal(f"is at step {reached}, past steps={steps}")
-            if earlier.finished_step == steps and changed:
+            # A callback may have ended it early.
+            has_ended = earlier.finished_step is not None and steps in (earlier.finished_step, earlier.config["steps"])
+            if has_ended and changed:
                 raise self._refusal(f"is finished, and had another {changed}")
-            self.is_finished = earlier.finished_step == steps and self.final.is_dir()
+            self.is_finished = has_ended and self.final.is_dir()
             if self.is_finished:
                 return
             if not saved:
@@ -170,6 +173,18 @@ def _model_fingerprint(config: TrainConfig) -> str:
                 file.seek(offset)
                 digest.update(file.read(4096))
     return digest.hexdigest()
+
+
+def _in_todays_keys(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Read a stored config as one given today, so that neither a new key nor a new name for one is a change."""
+    try:
+        config = TrainConfig.from_dict(stored)
+    except KeelError:  # A plugin that it needs is gone.
+        return stored
+    keys = config.to_dict()
+    if config.backend in discovery.names(_SECTIONS):  # Leaving this section out is giving its defaults.
+        keys["policy"].setdefault(config.backend, unstructure(discovery.load(_SECTIONS, config.backend)()))
+    return keys
 
 
 def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -16,17 +16,17 @@ class Journal:
         self.samples = folder / "samples.jsonl"
 
     def rewind(self, step: int) -> None:
-        """Drop what follows `step`, and a line that a kill left unfinished. At 0, drop everything."""
+        """Drop `step` and what follows it, and a line that a kill left unfinished."""
         for path in (self.metrics, self.samples):
             with disk_errors(path):
                 path.touch()
-                os.truncate(path, sum(size for size, entry in _entries(path) if step and entry["step"] <= step))
+                os.truncate(path, sum(size for size, entry in _entries(path) if entry["step"] < step))
 
     def write(self, step: int, metrics: Mapping[str, Any], samples: Iterable[Mapping[str, Any]] = ()) -> None:
         # JSON has no NaN.
         numbers = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
         _append(self.samples, [{"step": step, **sample} for sample in samples])
-        _append(self.metrics, [{"step": step, **numbers}])
+        _append(self.metrics, [{"step": step, **numbers} | {"step": step}])
 
     def sync(self) -> None:
         """Make the lines so far outlast a power cut, as the checkpoint that follows will."""
@@ -36,6 +36,11 @@ class Journal:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return [entry for _, entry in _entries(self.metrics)] if self.metrics.exists() else []
+
+
+def as_json(value: Any) -> Any:
+    """Return a copy as a log would give it back."""
+    return json.loads(json.dumps(value, default=str))
 
 
 def _append(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:

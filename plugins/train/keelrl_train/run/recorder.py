@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import attrs
 
 from keelrl import KeelError, Policy, RefitError, WorkerError
-from keelrl_train.algorithms import Algorithm
-from keelrl_train.run.checkpoints import Checkpoints
-from keelrl_train.run.journal import Journal
+from keelrl_train.algorithms import Algorithm, StepReport
+from keelrl_train.run.callbacks import Callbacks
+from keelrl_train.run.checkpoints import Checkpoints, Start
+from keelrl_train.run.journal import Journal, as_json
 
 
 class Watcher(Protocol):
@@ -18,45 +19,60 @@ class Watcher(Protocol):
 
 @attrs.frozen
 class _Boundary:
-    """The run as it was between two steps."""
+    """The run as it was while its weights were whole."""
 
-    step: int
     state: Mapping[str, Any]
     weights_version: int
 
 
 class Recorder:
+    """A step can be saved from the moment that it has trained. A resumed run then does the rest of it."""
+
     def __init__(
         self,
         policy: Policy,
         algorithm: Algorithm,
+        callbacks: Callbacks,
         journal: Journal,
         checkpoints: Checkpoints,
         watchers: Sequence[Watcher],
-        first_step: int,
+        start: Start,
     ) -> None:
-        self._policy, self._algorithm = policy, algorithm
+        self._policy, self._algorithm, self._callbacks = policy, algorithm, callbacks
         self._journal, self._checkpoints, self._watchers = journal, checkpoints, watchers
-        self._saved_step = first_step
-        self._boundary = self._boundary_after(first_step)
+        self.step = start.step
+        """The last step that has trained."""
+        unfinished = start.state.get("unfinished") if start.step else {"metrics": {}}
+        self.unfinished = None if unfinished is None else StepReport(**unfinished)
+        """Its report, until it has been evaluated and logged."""
+        self._metrics: Mapping[str, Any] = {}
+        journal.rewind(start.step + (self.unfinished is None))
+        self._boundary = self._saved = self._now()
 
-    def log(self, step: int, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]] = ()) -> None:
-        self._journal.write(step, metrics, samples)
-        self._boundary = self._boundary_after(step)
+    def trained(self, step: int, report: StepReport) -> None:
+        self.step, self.unfinished = step, report
+        self._boundary = self._now()
+
+    def log(self, report: StepReport) -> None:
+        """Finish the step, with all that was measured in it."""
+        self._metrics = report.metrics | self._callbacks.end_step()
+        if self._metrics:
+            self._journal.write(self.step, self._metrics, report.samples)
+        self.unfinished = None
+        self._boundary = self._now()
         for watcher in self._watchers:
-            watcher.log(step, metrics)
+            watcher.log(self.step, self._metrics)
         self._checkpoints.check()
 
     def save(self) -> None:
-        """Start a checkpoint of the last step that was logged, unless it has one."""
-        if self._boundary.step > self._saved_step:
-            self._journal.sync()
-            self._checkpoints.save(self._policy, self._boundary.step, self._boundary.state)
-            self._saved_step = self._boundary.step
+        """Start a checkpoint, and wait for it only if a callback is to be told."""
+        if self._start_saving() and self._callbacks.listen_to("after_save"):
+            self._checkpoints.wait()
+            self._callbacks("after_save", self.step, self._metrics, self._checkpoints.path_of(self.step))
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:
-        """Wait for the last save on the way out. After a signal, a bad row or a failed reward, save first."""
+        """Wait for the last save on the way out. After a signal, a bad row or an error in user code, save first."""
         try:
             yield
         except (WorkerError, RefitError, KeyboardInterrupt):
@@ -65,10 +81,23 @@ class Recorder:
             raise
         except KeelError:
             if self._policy.weights_version == self._boundary.weights_version:
-                self.save()
+                if self.unfinished and self.step:
+                    self._journal.write(self.step, self.unfinished.metrics, self.unfinished.samples)
+                self._start_saving()
             raise
         finally:
             self._checkpoints.wait()
 
-    def _boundary_after(self, step: int) -> _Boundary:
-        return _Boundary(step, self._algorithm.state(), self._policy.weights_version)
+    def _start_saving(self) -> bool:
+        if not self.step or self._boundary is self._saved:
+            return False
+        self._journal.sync()
+        self._checkpoints.save(self._policy, self.step, self._boundary.state)
+        self._saved = self._boundary
+        return True
+
+    def _now(self) -> _Boundary:
+        state = self._algorithm.state() | {"callbacks": self._callbacks.state()}
+        if self.unfinished:
+            state["unfinished"] = as_json({"metrics": self.unfinished.metrics, "samples": self.unfinished.samples})
+        return _Boundary(state, self._policy.weights_version)
