@@ -112,9 +112,7 @@ def test_finalize_ends_a_wait():
     assert "finalized in the middle of a refit" in str(error)
 
 
-@pytest.mark.parametrize(
-    "greeting", [b"", b"hello\n", b'{"rank":0,"secret":"of an earlier run"}\n', b"[]\n", b"x" * 5000]
-)
+@pytest.mark.parametrize("greeting", [b"", b"hello\n", b"0" * 40, b"x" * 5000])
 def test_a_stray_caller_is_not_taken_for_a_receiver(greeting):
     with world("ipc") as (sender, receiver), socket.socket() as stray:
         stray.connect(("127.0.0.1", sender.senders[0].address.port))

@@ -8,7 +8,6 @@ are in flight, and a refit that ends without an error has reached every receiver
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -18,7 +17,7 @@ from torch import Tensor
 from keelrl.device import synchronize
 from keelrl.errors import RefitError
 from keelrl.toolkit.transport.buckets import Closed, Cutter, Joiner, Piece, Turns
-from keelrl.toolkit.transport.sockets import Message
+from keelrl.toolkit.transport.links import Message
 
 if TYPE_CHECKING:
     from keelrl.toolkit.transport.engine import BucketEngine
@@ -26,32 +25,11 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-class _Transfers(contextlib.AbstractContextManager["_Transfers"]):
-    """Work that runs beside a refit, and is dropped if that fails."""
-
-    def __init__(self, instant: bool) -> None:
-        self._instant = instant
-        self._running: set[asyncio.Task[Any]] = set()
-
-    async def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
-        if self._instant:
-            done = asyncio.get_running_loop().create_future()
-            done.set_result(await work)
-            return done
-        task = asyncio.create_task(work)
-        self._running.add(task)
-        task.add_done_callback(self._forget)
-        await asyncio.sleep(0)  # Let it post its transfer, which then runs while this thread packs or loads.
-        return task
-
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
-        if not task.cancelled():
-            task.exception()  # Once a refit has failed, nobody awaits the transfers that fail with it.
-
-    def __exit__(self, *_: object) -> None:
-        for task in list(self._running):
-            task.cancel()
+async def _start(transfer: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
+    task = asyncio.create_task(transfer)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # After a failure, nobody awaits it.
+    await asyncio.sleep(0)  # Let it post its transfer, which then runs while this thread packs or loads.
+    return task
 
 
 class _Incoming(NamedTuple):
@@ -71,7 +49,7 @@ async def send_buckets(
             await links.gather()
             await links.watch(underway.popleft(), links.everyone)
 
-    with _Transfers(instant=engine.lends_buckets) as transfers:
+    try:
         for step in cutter.cut(weights):
             mine = turns.sender == engine.rank
             if isinstance(step, Closed):
@@ -79,7 +57,7 @@ async def send_buckets(
                 if mine:
                     synchronize()
                     await links.send({"slot": slot, "pieces": step.pieces})
-                    underway.append(await transfers.start(engine.dispatch(buckets[slot][: step.size])))
+                    underway.append(await _start(engine.dispatch(buckets[slot][: step.size])))
                     engine.bytes_sent += step.payload * len(engine.receivers)
                     slot = 1 - slot
             elif mine:
@@ -87,6 +65,9 @@ async def send_buckets(
                 step.write(buckets[slot])
         await links.send({"digest": cutter.digest()})
         await await_deliveries(leaving=0)
+    finally:
+        for transfer in underway:
+            transfer.cancel()
     await links.gather()
     await links.send({"goodbye": True})
 
@@ -101,15 +82,14 @@ async def receive_buckets(engine: BucketEngine, joiner: Joiner) -> AsyncGenerato
             return message
         bucket, into = Closed([Piece(*fields) for fields in message["pieces"]]), 1 - into
         turns.advance(bucket.size)
-        data = await transfers.start(engine.fetch(sender, message["slot"], bucket.size, into))
+        data = await _start(engine.fetch(sender, message["slot"], bucket.size, into))
         return _Incoming(sender, bucket, data)
 
-    with _Transfers(instant=engine.lends_buckets) as transfers:
-        current = await begin_next()
+    current, ahead = await begin_next(), None
+    try:
         while isinstance(current, _Incoming):
             data = await links.watch(current.data, [current.sender])
             engine.bytes_received += current.bucket.payload
-            ahead = None
             if not engine.lends_buckets:
                 await links.send({}, [current.sender])
                 ahead = await begin_next() if links.has_message(turns.sender) else None
@@ -118,7 +98,10 @@ async def receive_buckets(engine: BucketEngine, joiner: Joiner) -> AsyncGenerato
             synchronize()
             if engine.lends_buckets:
                 await links.send({}, [current.sender])
-            current = ahead or await begin_next()
+            current, ahead = ahead or await begin_next(), None
+    finally:
+        if isinstance(ahead, _Incoming):
+            ahead.data.cancel()
     await _confirm(engine, turns.sender, current)
 
 

@@ -1,54 +1,53 @@
-"""Control messages between one rank and every rank of the other side, with a deadline on each wait."""
+"""Lines of JSON between one rank and every rank of the other side, with a deadline on each wait."""
 
 import asyncio
-import selectors
+import json
+import secrets
+import socket
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import attrs
 
 from keelrl.errors import RefitError, describe
-from keelrl.toolkit.transport.sockets import Address, Connection, Listener, Message, call
+from keelrl.toolkit.transport.hosts import LOOPBACK, machine_id
+from keelrl.toolkit.transport.sockets import Address, Listener, socket_loop
 
+Message = dict[str, Any]
 Result = TypeVar("Result")
 
-_BUSY_PAUSE = 0.002
-_IDLE_PAUSE = 0.1
+_LONGEST_LINE = 1 << 30
+_RANK_DIGITS = 8
 
 
 @attrs.define
 class _Peer:
     name: str
-    connection: Connection | None = None
+    writer: asyncio.StreamWriter | None = None
     inbox: deque[Message] = attrs.field(factory=deque)
+    gone: bool = False
     failure: str | None = None
     waiting_for: str | None = None
     between_refits: bool = False
     """It owes us nothing for now, so it is free to leave."""
 
-    @property
-    def gone(self) -> bool:
-        return self.connection is not None and self.connection.ended
+    def take(self, message: Message) -> None:
+        if "failure" in message:
+            self.failure = message["failure"]
+        elif "waiting_for" in message:
+            self.waiting_for = message["waiting_for"]
+        else:
+            self.between_refits = "goodbye" in message
+            self.inbox.append(message)
 
-    @property
-    def backed_up(self) -> bool:
-        return self.connection is not None and bool(self.connection.unsent)
-
-    def post(self, message: Message) -> None:
-        if self.connection is not None:
-            self.connection.post(message)
-
-    def read(self) -> None:
-        while self.connection is not None and (message := self.connection.take()) is not None:
-            if "failure" in message:
-                self.failure = message["failure"]
-            elif "waiting_for" in message:
-                self.waiting_for = message["waiting_for"]
-            else:
-                self.between_refits = "goodbye" in message
-                self.inbox.append(message)
+    def write(self, line: bytes) -> None:
+        if self.writer is not None and not self.writer.is_closing():
+            self.writer.write(line)
 
 
 class Links:
@@ -60,32 +59,32 @@ class Links:
 
     def __init__(self, names: Sequence[str], timeout_seconds: float) -> None:
         self._peers = [_Peer(name) for name in names]
-        self._timeout = timeout_seconds
-        self._selector = selectors.DefaultSelector()
+        self._timeout, self._loop = timeout_seconds, socket_loop()
+        self._tasks: list[Future[None]] = []
+        self._wakers: set[Callable[[], object]] = set()
         self._closed = False
         self.everyone = range(len(names))
 
     async def accept(self, listener: Listener) -> None:
-        """Wait until every peer has called."""
-
-        def absent() -> list[int]:
-            for rank, connection in listener.admit().items():
-                self._attach(rank, connection)
-            return [rank for rank in self.everyone if self._peers[rank].connection is None]
-
-        await self._until(absent, pause=_BUSY_PAUSE)
+        """Wait until every peer has called, with the listener's secret."""
+        secret = listener.address.secret.encode()
+        servers = [self._start(self._serve(each.dup(), secret)) for each in listener.sockets]
+        try:
+            await self._until(self._absent)
+        finally:
+            for server in servers:
+                server.cancel()
 
     async def connect(self, addresses: Sequence[Address], own_rank: int) -> None:
-        for rank, address in enumerate(addresses):
-            self._attach(rank, await self.watch(call(address, own_rank), [rank]))
+        for peer, address in zip(self._peers, addresses, strict=True):
+            self._start(self._call(peer, address, own_rank))
+        await self._until(self._absent)
 
     async def send(self, message: Message, ranks: Iterable[int] | None = None) -> None:
         """Send to `ranks`, by default to everyone."""
-        ranks = list(self.everyone if ranks is None else ranks)
-        for rank in ranks:
-            self._peers[rank].post(message)
-        if any(self._peers[rank].backed_up for rank in ranks):
-            await self._until(lambda: [rank for rank in ranks if self._peers[rank].backed_up], pause=_BUSY_PAUSE)
+        self._post(message, self.everyone if ranks is None else ranks)
+        if "goodbye" in message:  # The process may exit next, so see the message out.
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop))
 
     async def receive(self, rank: int) -> Message:
         return (await self.gather([rank]))[0]
@@ -97,15 +96,14 @@ class Links:
         return [self._peers[rank].inbox.popleft() for rank in awaited]
 
     def has_message(self, rank: int) -> bool:
-        if not self._peers[rank].inbox:
-            self._pump()
         return bool(self._peers[rank].inbox)
 
     async def watch(self, transfer: Awaitable[Result], ranks: Sequence[int]) -> Result:
         """Await work that depends on `ranks`, and blame them if it fails or is late."""
         future = asyncio.ensure_future(transfer)
+        future.add_done_callback(lambda _: self._wake())
         try:
-            await self._until(lambda: [] if future.done() else ranks, wake_on=future)
+            await self._until(lambda: [] if future.done() else ranks)
         finally:
             future.cancel()
         try:
@@ -113,88 +111,111 @@ class Links:
         except RefitError:
             raise
         except Exception as error:
-            await asyncio.sleep(_IDLE_PAUSE)  # The cause may be on its way to us, and it says more than its effect.
-            self._pump()
-            self._raise_if_lost(ranks)
-            raise RefitError(f"The exchange with {self._names(ranks)} failed: {describe(error)}") from error
+            await asyncio.sleep(0.1)  # The cause may be on its way to us, and it says more than its effect.
+            failed = f"The exchange with {self._names(ranks)} failed: {describe(error)}"
+            raise RefitError(self._losses(ranks) or failed) from error
 
     def report(self, error: BaseException) -> None:
         """Tell everyone why this rank gives up, without waiting."""
-        self._announce({"failure": str(error) if isinstance(error, RefitError) else describe(error)})
+        self._post({"failure": str(error) if isinstance(error, RefitError) else describe(error)}, self.everyone)
 
     def close(self) -> None:
         self._closed = True
-        self._selector.close()
+        for task in self._tasks:
+            task.cancel()
         for peer in self._peers:
-            if peer.connection is not None:
-                peer.connection.socket.close()
+            if peer.writer is not None:
+                self._loop.call_soon_threadsafe(peer.writer.close)
+        self._wake()
 
-    def _attach(self, rank: int, connection: Connection) -> None:
-        peer = self._peers[rank]
-        peer.connection = connection
-        self._selector.register(connection.socket, selectors.EVENT_READ, peer)
-        peer.read()
+    def _start(self, work: Any) -> Future[None]:
+        self._tasks.append(asyncio.run_coroutine_threadsafe(work, self._loop))
+        return self._tasks[-1]
 
-    def _announce(self, message: Message) -> None:
-        for peer in self._peers:
-            peer.post(message)
+    async def _serve(self, listening: socket.socket, secret: bytes) -> None:
+        async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with closing(writer), suppress(OSError, EOFError):
+                greeting = await asyncio.wait_for(reader.readexactly(len(secret) + _RANK_DIGITS), self._timeout)
+                if secrets.compare_digest(greeting[:-_RANK_DIGITS], secret):
+                    await self._read(self._peers[int(greeting[-_RANK_DIGITS:])], reader, writer)
 
-    def _pump(self) -> None:
-        if self._closed:
-            raise RefitError("The engine was finalized in the middle of a refit.")
-        while events := self._selector.select(0):
-            for key, _ in events:
-                key.data.connection.fill()
-                key.data.read()
-                if key.data.gone:
-                    self._selector.unregister(key.fileobj)
-        for peer in self._peers:
-            if peer.connection is not None and peer.connection.unsent:
-                peer.connection.flush()
+        with closing(await asyncio.start_server(admit, sock=listening, limit=_LONGEST_LINE, backlog=socket.SOMAXCONN)):
+            await asyncio.Future()
 
-    async def _until(
-        self, late: Callable[[], Sequence[int]], pause: float = _IDLE_PAUSE, wake_on: asyncio.Future[Any] | None = None
-    ) -> None:
-        if not late():
-            return
-        start, timeout, announced = time.monotonic(), self._timeout, False
+    async def _call(self, peer: _Peer, address: Address, rank: int) -> None:
+        local = address.machine == machine_id()
         while True:
-            self._pump()
-            if not (ranks := late()):
+            try:
+                host = LOOPBACK if local else address.host
+                reader, writer = await asyncio.open_connection(host, address.port, limit=_LONGEST_LINE)
                 break
-            self._raise_if_lost(ranks)
-            waited = time.monotonic() - start
-            if waited >= timeout:
-                raise RefitError(f"Gave up on {self._names(ranks, with_excuses=True)} after {timeout:g} s.")
-            if waited >= timeout / 2 and not announced:
-                self._announce({"waiting_for": self._names(ranks)})
-                announced = True
-            await self._sleep(min(pause, timeout - waited), wake_on)
-        if announced:
-            self._announce({"waiting_for": None})
+            except OSError as error:
+                if local or not isinstance(error, ConnectionRefusedError):
+                    peer.failure = f"It cannot be reached at {host}:{address.port}: {error}"
+                    return self._wake()
+                await asyncio.sleep(0.05)  # It has yet to open to other hosts.
+        writer.write(f"{address.secret}{rank:0{_RANK_DIGITS}}".encode())
+        return await self._read(peer, reader, writer)
 
-    async def _sleep(self, seconds: float, wake_on: asyncio.Future[Any] | None) -> None:
-        """Sleep, but no longer than until a socket has news or `wake_on` is done."""
-        loop, woken, descriptor = asyncio.get_running_loop(), asyncio.Event(), self._selector.fileno()
-        timer = loop.call_later(seconds, woken.set)
-        loop.add_reader(descriptor, woken.set)
-        if wake_on is not None:
-            wake_on.add_done_callback(lambda _: woken.set())
+    async def _read(self, peer: _Peer, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # asyncio sets this only on sockets that it made itself.
+        writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        peer.writer = writer
+        if self._closed:
+            return writer.close()
+        with closing(writer), suppress(OSError, EOFError):
+            while True:
+                self._wake()
+                peer.take(json.loads(await reader.readuntil()))
+        peer.gone = True
+        return self._wake()
+
+    def _post(self, message: Message, ranks: Iterable[int]) -> None:
+        line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
+        for rank in ranks:
+            self._loop.call_soon_threadsafe(self._peers[rank].write, line)
+
+    def _wake(self) -> None:
+        for wake in list(self._wakers):
+            with suppress(RuntimeError):  # Its loop has just ended.
+                wake()
+
+    def _absent(self) -> list[int]:
+        return [rank for rank in self.everyone if self._peers[rank].writer is None]
+
+    async def _until(self, late: Callable[[], Sequence[int]]) -> None:
+        start, announced, news = time.monotonic(), False, asyncio.Event()
+        self._wakers.add(wake := partial(asyncio.get_running_loop().call_soon_threadsafe, news.set))
         try:
-            await woken.wait()
+            while ranks := late():
+                if self._closed:
+                    raise RefitError("The engine was finalized in the middle of a refit.")
+                # Asked again, since a peer may have sent its last message and left since the first look.
+                if (losses := self._losses(ranks)) and late() == ranks:
+                    raise RefitError(losses)
+                left = start + self._timeout - time.monotonic()
+                if left <= 0:
+                    raise RefitError(f"Gave up on {self._names(ranks, with_excuses=True)} after {self._timeout:g} s.")
+                if left <= self._timeout / 2 and not announced:
+                    self._post({"waiting_for": self._names(ranks)}, self.everyone)
+                    announced = True
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(left if announced else left - self._timeout / 2):
+                        await news.wait()
+                news.clear()
         finally:
-            timer.cancel()
-            loop.remove_reader(descriptor)
+            self._wakers.remove(wake)
+        if announced:
+            self._post({"waiting_for": None}, self.everyone)
 
-    def _raise_if_lost(self, awaited: Sequence[int]) -> None:
+    def _losses(self, awaited: Sequence[int]) -> str:
         losses = []
         for rank, peer in enumerate(self._peers):
             if peer.failure is not None:
                 losses.append(f"{peer.name} gave up: {peer.failure}")
             elif peer.gone and (rank in awaited or not peer.between_refits):
                 losses.append(f"{peer.name} died or closed its engine.")
-        if losses:
-            raise RefitError(" ".join(losses))
+        return " ".join(losses)
 
     def _names(self, ranks: Iterable[int], with_excuses: bool = False) -> str:
         return " and ".join(
