@@ -9,11 +9,11 @@ import torch
 
 from keelrl import discovery
 from keelrl.checkpoint_engine import SharingEngine
-from keelrl.errors import RefitError
+from keelrl.errors import PluginError, RefitError
 from keelrl.layout import Box
 from keelrl.refit import calls
 from keelrl.refit.manifest import manifest_of
-from keelrl.refit.mixins import ShardSendMixin, require_shard_sender
+from keelrl.refit.mixins import ShardSendMixin
 from keelrl.schema import suggest
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ class WeightSpec(NamedTuple):
 
 def ipc_weight_specs(policy: Policy) -> dict[str, WeightSpec]:
     """Return the shape and dtype in which `ipc_handles` shares each weight: the type that the policy computes in."""
-    require_shard_sender(policy.worker_class)
+    if not issubclass(policy.worker_class, ShardSendMixin):
+        raise PluginError(f"{policy.worker_class.__name__} cannot send weights: it is no keelrl.refit.ShardSendMixin.")
     holdings, dtypes = zip(*policy.workers.call(_holdings_and_dtype), strict=True)
     manifest = manifest_of(holdings)
     return {name: WeightSpec(torch.Size(spec.shape), spec.dtype_for(dtypes[0])) for name, spec in manifest.items()}
@@ -51,14 +52,10 @@ def _holdings_and_dtype(worker: ShardSendMixin) -> tuple[Any, torch.dtype | None
     return calls.declare_holdings(worker).holdings, getattr(worker, "dtype", None)
 
 
-@torch.no_grad()
 def _share(worker: ShardSendMixin, layout: dict[str, Box]) -> tuple[str, dict[str, Any]]:
     if worker._sharing_engine is None:
         engine_class: Callable[..., Any] = discovery.load_transport("ipc")
         worker._sharing_engine = engine_class(bucket_size=1)
     engine: SharingEngine = worker._sharing_engine
-    try:
-        worker._prepare_checkpoint_engine_weight_send()
+    with worker._weights_ready():
         return engine.device_uuid(), engine.share(dict(worker._gather_layout(layout, {})))
-    finally:
-        worker._finalize_checkpoint_engine_weight_send()

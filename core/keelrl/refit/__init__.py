@@ -7,9 +7,10 @@ from keelrl.lazy import lazy_exports
 if TYPE_CHECKING:
     from keelrl.refit.generator import RolloutGenerator
     from keelrl.refit.manifest import Holding, Manifest, Need, Slot, TensorSpec, is_kv_scale
-    from keelrl.refit.mixins import PolicyCheckpointEngineMixin, ShardSendMixin
+    from keelrl.refit.mixins import ShardSendMixin
     from keelrl.refit.planner import plan_refit
     from keelrl.refit.rollout import RolloutSetup, RolloutWorker
+    from keelrl.refit.rpc import PolicyCheckpointEngineMixin
     from keelrl.refit.synchronizer import RefitReport
 
 __all__ = [
@@ -33,8 +34,9 @@ __getattr__ = lazy_exports(
     __name__,
     {
         **dict.fromkeys(("Holding", "Manifest", "Need", "Slot", "TensorSpec", "is_kv_scale"), ".manifest"),
-        **dict.fromkeys(("PolicyCheckpointEngineMixin", "ShardSendMixin"), ".mixins"),
         **dict.fromkeys(("RolloutSetup", "RolloutWorker"), ".rollout"),
+        "PolicyCheckpointEngineMixin": ".rpc",
+        "ShardSendMixin": ".mixins",
         "RefitReport": ".synchronizer",
         "RolloutGenerator": ".generator",
         "plan_refit": ".planner",

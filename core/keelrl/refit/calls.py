@@ -5,13 +5,10 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from keelrl.refit.endpoint import Endpoint, Failure, Receipt, Transport
+from keelrl.refit.endpoint import Failure, Receipt
 from keelrl.refit.manifest import Holding, KvScales, Manifest, Need, kv_scale_shards
 from keelrl.refit.mixins import ShardSendMixin
-from keelrl.refit.plan import ReceiverPlan, SenderPlan
-from keelrl.refit.receiver import Receiver
 from keelrl.refit.rollout import RolloutWorker
-from keelrl.refit.sender import Sender
 from keelrl.toolkit.parallel.shards import Shard
 from keelrl.toolkit.transport.hosts import machine_id
 
@@ -43,8 +40,7 @@ class Needs(NamedTuple):
 
 
 def declare_holdings(worker: ShardSendMixin) -> Holds:
-    worker._prepare_checkpoint_engine_weight_send()
-    try:
+    with worker._weights_ready():
         # Kept in a list, so that no copy among the exported shards can come to lie at one of these addresses.
         live = list(_live_shards(worker))
         addresses = {shard.data.data_ptr() for shard in live if shard.data.is_contiguous()}
@@ -52,8 +48,6 @@ def declare_holdings(worker: ShardSendMixin) -> Holds:
             Holding.of(shard, exposable=shard.data.is_contiguous() and shard.data.data_ptr() in addresses)
             for shard in worker._shards_to_send()
         ]
-    finally:
-        worker._finalize_checkpoint_engine_weight_send()
     return Holds(machine_id(), holdings)
 
 
@@ -65,76 +59,55 @@ def declare_needs(worker: RolloutWorker, manifest: Manifest) -> Needs:
 
 
 @survivable
-def prepare_sender(
-    worker: ShardSendMixin, transport: Transport, plan: SenderPlan, holdings: Sequence[Holding]
-) -> dict[int, Any]:
+def prepare(worker: ShardSendMixin | RolloutWorker, endpoint: Any) -> Any:
     disconnect(worker)
-    worker._refit_sender = Sender(worker.rank, transport, plan, holdings)
-    return worker._refit_sender.prepare()
-
-
-@survivable
-def prepare_receiver(worker: RolloutWorker, transport: Transport, plan: ReceiverPlan) -> dict[int, Any]:
-    disconnect(worker)
-    worker._refit_receiver = Receiver(worker.rank, transport, plan)
-    return worker._refit_receiver.prepare()
+    worker._refit_endpoint = endpoint
+    return endpoint.prepare()
 
 
 @survivable
 def connect(worker: ShardSendMixin | RolloutWorker, metadata: Mapping[int, Sequence[Any]]) -> None:
-    endpoint = _endpoint(worker)
-    assert endpoint is not None
-    endpoint.connect(metadata)
+    assert worker._refit_endpoint is not None
+    worker._refit_endpoint.connect(metadata)
 
 
 @survivable
 def expose(worker: ShardSendMixin) -> Any:
-    assert worker._refit_sender is not None
+    assert worker._refit_endpoint is not None
     worker._prepare_checkpoint_engine_weight_send()
-    return worker._refit_sender.expose(_live_shards(worker))
+    return worker._refit_endpoint.expose(_live_shards(worker))
 
 
 def send(worker: ShardSendMixin, kv_scales: KvScales) -> Receipt | Failure:
-    assert worker._refit_sender is not None
-    try:
-        worker._prepare_checkpoint_engine_weight_send()
-        return worker._refit_sender.send(itertools.chain(worker._shards_to_send(), kv_scale_shards(kv_scales)))
-    finally:
-        worker._finalize_checkpoint_engine_weight_send()
+    assert worker._refit_endpoint is not None
+    with worker._weights_ready():
+        return worker._refit_endpoint.send(itertools.chain(worker._shards_to_send(), kv_scale_shards(kv_scales)))
 
 
 @survivable
 def receive(worker: RolloutWorker, new_exposures: Mapping[int, Any]) -> Receipt:
-    assert worker._refit_receiver is not None
+    assert worker._refit_endpoint is not None
     try:
         worker.wake(weights_only=True)
         slots = worker.open_weights(worker._refit_manifest)
-        receipt = worker._refit_receiver.receive(slots, worker.load_weight, new_exposures)
+        receipt = worker._refit_endpoint.receive(slots, worker.load_weight, new_exposures)
     except Exception:
-        worker._refit_receiver.close()  # So that senders stop waiting.
+        worker._refit_endpoint.close()  # So that senders stop waiting.
         raise
     worker.weights_written()
     return receipt
 
 
 def release_direct(worker: ShardSendMixin | RolloutWorker) -> None:
-    if endpoint := _endpoint(worker):
+    if endpoint := worker._refit_endpoint:
         endpoint.release_direct()
 
 
 @survivable
 def disconnect(worker: ShardSendMixin | RolloutWorker) -> None:
-    endpoint = _endpoint(worker)
-    if isinstance(worker, RolloutWorker):
-        worker._refit_receiver = None
-    else:
-        worker._refit_sender = None
+    endpoint, worker._refit_endpoint = worker._refit_endpoint, None
     if endpoint is not None:
         endpoint.close()
-
-
-def _endpoint(worker: ShardSendMixin | RolloutWorker) -> Endpoint | None:
-    return worker._refit_receiver if isinstance(worker, RolloutWorker) else worker._refit_sender
 
 
 def _live_shards(worker: ShardSendMixin) -> Iterator[Shard]:

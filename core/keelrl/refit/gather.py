@@ -1,8 +1,8 @@
-"""Bring the cells of a box together on one policy rank, over the policy's own process group."""
+"""Bring the cells of each box together on the policy rank that sends it, over the policy's own process group."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,22 +10,38 @@ from torch import Tensor
 
 from keelrl import device
 from keelrl.errors import RefitError
-from keelrl.layout import Box, Layout
-from keelrl.refit.manifest import Holding, Need
-from keelrl.refit.plan import Cell, Transfer
-from keelrl.refit.planner import Inventory
+from keelrl.layout import Box
+from keelrl.refit.manifest import Holding
+from keelrl.refit.plan import Cell, SenderPlan, SendTask, Transfer
 from keelrl.toolkit.parallel.shards import Shard
 
 
-class ShardReader:
-    """Takes a rank's shards from a lazy iterator, a tensor at a time, and checks them against what was declared."""
+class Gatherer:
+    """One rank's pass over its shards, which it takes from a lazy iterator and checks against what it declared."""
 
-    def __init__(self, shards: Iterable[Shard], holdings: Sequence[Holding]) -> None:
+    def __init__(self, rank: int, plan: SenderPlan, holdings: Sequence[Holding], shards: Iterable[Shard]) -> None:
+        self._rank, self._plan = rank, plan
         self._shards, self._declared = iter(shards), iter(holdings)
         self._counts = Counter(holding.name for holding in holdings)
         self._early: dict[str, list[Shard]] = {}
+        self._scratch: Tensor | None = None
 
-    def take(self, name: str) -> dict[Box, Tensor]:
+    def boxes(self, reuse: bool = False) -> Iterator[tuple[SendTask, Tensor]]:
+        """Yield the boxes that this rank sends. Every rank must drain its own, even one that sends none.
+
+        With `reuse`, each overwrites the last, which spares the page faults of fresh memory.
+        """
+        if reuse:
+            sizes = (transfer.nbytes for channel in self._plan.channels.values() for transfer in channel.transfers)
+            self._scratch = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=device.default_device())
+        for name, tasks in self._plan.tasks.items():
+            held = self._take(name)
+            for _, together in itertools.groupby(tasks, lambda task: task.turn):
+                yield from self._gather(list(together), held)
+        if extra := next(self._shards, None):
+            raise RefitError(f"The policy has a tensor that it did not declare: {extra.name}.")
+
+    def _take(self, name: str) -> dict[Box, Tensor]:
         while len(self._early.get(name, ())) < self._counts[name]:
             shard, declared = next(self._shards, None), next(self._declared)
             if shard is None or Holding.of(shard, declared.exposable) != declared:
@@ -34,72 +50,50 @@ class ShardReader:
             self._early.setdefault(shard.name, []).append(shard)
         return {shard.box: shard.data for shard in self._early.pop(name, ())}
 
-    def finish(self) -> None:
-        if extra := next(self._shards, None):
-            raise RefitError(f"The policy has a tensor that it did not declare: {extra.name}.")
+    def _gather(self, tasks: list[SendTask], held: Mapping[Box, Tensor]) -> list[tuple[SendTask, Tensor]]:
+        """Exchange the cells of one box for each sender, all at once, so that every link is busy."""
+
+        def values(cell: Cell) -> Tensor:
+            return held[cell.shard][cell.box.slices(cell.shard)]
+
+        rank, exchanges, landings, boxes = self._rank, [], [], []
+        cast: dict[tuple[Box, torch.dtype], Tensor] = {}
+        for task in tasks:
+            transfer, cells = task.transfer, task.transfer.cells
+            if task.sender != rank:
+                for cell in (cell for cell in cells if cell.gathered_from(task.sender) == rank):
+                    if (key := (cell.box, transfer.dtype)) not in cast:
+                        cast[key] = values(cell).to(device.default_device(), transfer.dtype).contiguous()
+                    exchanges.append(dist.P2POp(dist.isend, _bytes(cast[key]), task.sender))
+            elif len(cells) == 1 and rank in cells[0].holders and _is_ready(values(cells[0]), transfer):
+                boxes.append((task, values(cells[0])))
+            else:
+                boxes.append((task, box := self._allocate(transfer)))
+                for cell in cells:
+                    place = box[cell.box.slices(transfer.box)]
+                    if rank in cell.holders:
+                        place.copy_(values(cell))
+                        continue
+                    landings.append(
+                        (place, landing := place if place.is_contiguous() else place.new_empty(place.shape))
+                    )
+                    exchanges.append(dist.P2POp(dist.irecv, _bytes(landing), cell.gathered_from(rank)))
+        # As a batch, NCCL also needs no communicator for each pair of ranks.
+        for work in dist.batch_isend_irecv(exchanges) if exchanges else ():
+            work.wait()
+        for place, landing in landings:
+            place.copy_(landing)  # Nothing, if they are the same.
+        return boxes
+
+    def _allocate(self, transfer: Transfer) -> Tensor:
+        if self._scratch is None:
+            return torch.empty(transfer.box.size, dtype=transfer.dtype, device=device.default_device())
+        return self._scratch[: transfer.nbytes].view(transfer.dtype).view(transfer.box.size)
 
 
-def gather(
-    transfer: Transfer, sender: int, rank: int, held: Mapping[Box, Tensor], allocate: Callable[[Transfer], Tensor]
-) -> Tensor | None:
-    """Return the transfer's box on `sender`. Every rank that it takes a cell from must call this too."""
-
-    def values(cell: Cell) -> Tensor:
-        return held[cell.shard][cell.box.slices(cell.shard)]
-
-    if rank != sender:
-        for cell in transfer.cells:
-            if cell.gathered_from(sender) == rank:
-                _exchange(dist.isend, values(cell).to(device.default_device(), transfer.dtype).contiguous(), sender)
-        return None
-    if len(transfer.cells) == 1 and rank in transfer.cells[0].holders:
-        own = values(transfer.cells[0])
-        if own.dtype == transfer.dtype and own.is_contiguous():
-            return own
-    box = allocate(transfer)
-    for cell in transfer.cells:
-        place = box[cell.box.slices(transfer.box)]
-        if rank in cell.holders:
-            place.copy_(values(cell))
-        else:
-            _receive_into(place, cell.gathered_from(sender))
-    return box
+def _is_ready(values: Tensor, transfer: Transfer) -> bool:
+    return values.dtype == transfer.dtype and values.is_contiguous()
 
 
-def _receive_into(place: Tensor, source: int) -> None:
-    landing = place if place.is_contiguous() else place.new_empty(place.shape)
-    _exchange(dist.irecv, landing, source)
-    if landing is not place:
-        place.copy_(landing)
-
-
-def _exchange(operation: Callable[..., Any], tensor: Tensor, peer: int) -> None:
-    # As a batch, since NCCL would otherwise make a communicator for each pair of ranks.
-    for work in dist.batch_isend_irecv([dist.P2POp(operation, tensor.view(-1).view(torch.uint8), peer)]):
-        work.wait()
-
-
-def from_every_rank(value: Any, world_size: int) -> list[Any]:
-    values = [value] * world_size
-    if world_size > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def gather_layout(
-    reader: ShardReader, inventory: Inventory, layouts: Sequence[Layout | None], rank: int, dtype: torch.dtype | None
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield this rank's layout of the tensors. Every rank calls this, with the layouts of all."""
-
-    def allocate(transfer: Transfer) -> Tensor:
-        return torch.empty(transfer.box.size, dtype=transfer.dtype, device=device.default_device())
-
-    for name in inventory.order:
-        held = reader.take(name)
-        for sender, layout in enumerate(layouts):
-            box = Box.whole(inventory.manifest[name].shape) if layout is None else layout.get(name)
-            if box is not None:
-                transfer, _ = inventory.transfer(name, Need(box, dtype))
-                if (tensor := gather(transfer, sender, rank, held, allocate)) is not None:
-                    yield name, tensor
-    reader.finish()
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

@@ -1,108 +1,25 @@
 """What a backend's worker inherits in order to send its weights."""
 
-import inspect
 import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keelrl import device, discovery
-from keelrl.checkpoint_engine import CheckpointEngine, SharingEngine
-from keelrl.errors import PluginError, RefitError
-from keelrl.layout import Layout
-from keelrl.refit.gather import ShardReader, from_every_rank, gather_layout
-from keelrl.refit.manifest import Holding, KvScales, check_kv_scales, kv_scale_shards
-from keelrl.refit.planner import Inventory
+from keelrl.checkpoint_engine import SharingEngine
+from keelrl.layout import Box, Layout
+from keelrl.refit.gather import Gatherer
+from keelrl.refit.manifest import Holding, KvScales, Need, check_kv_scales, is_kv_scale, kv_scale_shards, manifest_of
+from keelrl.refit.planner import plan_refit
+from keelrl.refit.rpc import PolicyCheckpointEngineMixin
 from keelrl.refit.sender import Sender
-from keelrl.schema import suggest
 from keelrl.toolkit.parallel.shards import Shard
-
-
-class PolicyCheckpointEngineMixin(ABC):
-    """Drives one checkpoint engine on a policy rank, by remote calls. A subclass says what the weights are."""
-
-    rank: int
-    checkpoint_engine: CheckpointEngine | None = None
-    _checkpoint_engine_arguments: tuple[object, ...] | None = None
-
-    @abstractmethod
-    def _checkpoint_engine_weight_iterator(self, kv_scales: KvScales | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Yield the weights under the names that `save_pretrained` writes, and then the scales."""
-
-    def _prepare_checkpoint_engine_weight_send(self) -> None:
-        """Run before each send."""
-
-    def _finalize_checkpoint_engine_weight_send(self) -> None:
-        """Run after each send, even one that failed."""
-
-    async def send_weights_via_checkpoint_engine(self, kv_scales: KvScales | None = None) -> None:
-        """Return once this rank's share of the weights has been delivered."""
-        engine = self._require_checkpoint_engine()
-        try:
-            self._prepare_checkpoint_engine_weight_send()
-            with torch.no_grad():
-                await engine.send_weights(self._checkpoint_engine_weight_iterator(kv_scales=kv_scales))
-        finally:
-            self._finalize_checkpoint_engine_weight_send()
-
-    async def checkpoint_engine_rpc(
-        self, checkpoint_method: str, method_kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        """Take one step of an engine's life, or call any public method of the engine."""
-        result = self._checkpoint_engine_method(checkpoint_method)(**(method_kwargs or {}))
-        return await result if inspect.isawaitable(result) else result
-
-    def _checkpoint_engine_method(self, name: str) -> Callable[..., Any]:
-        steps: dict[str, Callable[..., Any]] = {
-            "checkpoint_engine_total_memory_bytes": lambda: device.memory().total,
-            "init_checkpoint_engine": self._init_checkpoint_engine,
-            "prepare_checkpoint_engine": lambda: self._require_checkpoint_engine().prepare(),
-            "init_checkpoint_engine_process_group": self._join_checkpoint_engine_group,
-            "send_weights_via_checkpoint_engine": self.send_weights_via_checkpoint_engine,
-            "finalize_checkpoint_engine": self._finalize_checkpoint_engine,
-        }
-        if name in steps:
-            return steps[name]
-        engine = self.checkpoint_engine
-        method = None if name.startswith("_") else getattr(engine, name, None)
-        if not callable(method):
-            missing = "" if engine else " No engine exists before init_checkpoint_engine."
-            public = [member for member in dir(engine) if not member.startswith("_")]
-            raise RefitError(f"Unknown checkpoint method {name!r}.{missing} {suggest(name, [*steps, *public])}")
-        return method  # type: ignore[no-any-return]
-
-    def _init_checkpoint_engine(
-        self, backend: str, bucket_size_bytes: int, engine_kwargs: Mapping[str, Any] | None = None
-    ) -> None:
-        arguments = (backend, bucket_size_bytes, dict(engine_kwargs or {}))
-        if arguments != self._checkpoint_engine_arguments:
-            engine_class: Callable[..., CheckpointEngine] = discovery.load_transport(backend)
-            engine = engine_class(bucket_size=bucket_size_bytes, **(engine_kwargs or {}))
-            self._finalize_checkpoint_engine()
-            self.checkpoint_engine, self._checkpoint_engine_arguments = engine, arguments
-
-    def _join_checkpoint_engine_group(self, **group: Any) -> None:
-        self._require_checkpoint_engine().init_policy_process_group(**{"worker_rank": self.rank, **group})
-
-    def _finalize_checkpoint_engine(self) -> None:
-        self._checkpoint_engine_arguments = None
-        if self.checkpoint_engine is not None:
-            self.checkpoint_engine.finalize()
-
-    def _require_checkpoint_engine(self) -> CheckpointEngine:
-        if self.checkpoint_engine is None:
-            raise RefitError("This worker has no checkpoint engine yet. Call init_checkpoint_engine first.")
-        return self.checkpoint_engine
 
 
 class ShardSendMixin(PolicyCheckpointEngineMixin):
     """Does every part of a refit from a `PolicyWorker`'s shards. List it before `PolicyWorker` among the bases."""
 
-    _refit_sender: Sender | None = None
+    _refit_endpoint: Sender | None = None
     _sharing_engine: SharingEngine | None = None
 
     def _shards_to_send(self) -> Iterator[Shard]:
@@ -118,29 +35,29 @@ class ShardSendMixin(PolicyCheckpointEngineMixin):
         return self._gather_layout(engine.get_target_weight_layout() if engine else None, kv_scales or {})
 
     def _gather_layout(self, layout: Layout | None, kv_scales: KvScales) -> Iterator[tuple[str, Tensor]]:
+        """Plan a refit in which each rank is its own receiver, and gather as its sender would."""
         in_group = dist.is_initialized() and getattr(self, "world_size", None) != 1
-        rank, world_size = (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
-        own = [Holding.of(shard) for shard in self._shards_to_send()]
-        holdings, layouts = zip(*from_every_rank((own, layout), world_size), strict=True)
-        inventory = Inventory(holdings)
-        check_kv_scales(kv_scales, inventory.manifest)
-        for wanted in filter(None, layouts):
-            inventory.check_layout(wanted)
-        reader = ShardReader(self._shards_to_send(), own)
-        weights = gather_layout(reader, inventory, layouts, rank, getattr(self, "dtype", None))
-        return itertools.chain(weights, ((shard.name, shard.data) for shard in kv_scale_shards(kv_scales, layout)))
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
+        declared = [([Holding.of(shard) for shard in self._shards_to_send()], layout)] * ranks
+        if ranks > 1:
+            dist.all_gather_object(declared, declared[rank])
+        holdings = [held for held, _ in declared]
+        manifest, dtype = manifest_of(holdings), getattr(self, "dtype", None)
+        check_kv_scales(kv_scales, manifest)
+        whole = {name: Box.whole(spec.shape) for name, spec in manifest.items()}
+        layouts = [whole if wanted is None else wanted for _, wanted in declared]
+        needs = [{name: Need(box, dtype) for name, box in each.items() if not is_kv_scale(name)} for each in layouts]
+        plan = plan_refit(holdings, needs, senders=range(ranks)).for_senders()[rank]
+        boxes = Gatherer(rank, plan, holdings[rank], self._shards_to_send()).boxes()
+        scales = ((shard.name, shard.data) for shard in kv_scale_shards(kv_scales, layout))
+        return itertools.chain(((task.transfer.name, box) for task, box in boxes), scales)
 
     def close(self) -> None:
         self._finalize_checkpoint_engine()
-        if self._refit_sender is not None:
-            self._refit_sender.close()
+        if self._refit_endpoint is not None:
+            self._refit_endpoint.close()
         if self._sharing_engine is not None:
             self._sharing_engine.finalize()
-        self._refit_sender = self._sharing_engine = None
+        self._refit_endpoint = self._sharing_engine = None
         if close := getattr(super(), "close", None):
             close()
-
-
-def require_shard_sender(worker_class: type) -> None:
-    if not issubclass(worker_class, ShardSendMixin):
-        raise PluginError(f"{worker_class.__name__} cannot send weights: it is not a keelrl.refit.ShardSendMixin.")

@@ -1,6 +1,7 @@
 """The plan of a refit: plain data that the driver makes once and hands out to the ranks."""
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import attrs
@@ -66,6 +67,8 @@ class SendTask(NamedTuple):
     transfer: Transfer
     sender: int
     channel: int
+    turn: int
+    """How many boxes of this tensor its sender gathers before this one. All senders gather their first at once."""
 
 
 @attrs.define(eq=False)
@@ -101,14 +104,17 @@ class Plan:
     def for_senders(self) -> list[SenderPlan]:
         plans = [SenderPlan() for _ in range(self.sender_count)]
         tasks: dict[str, list[SendTask]] = {name: [] for name in self.order}
+        turns: Counter[tuple[str, int]] = Counter()
         for index, channel in enumerate(self.channels):
             plans[channel.sender].channels[index] = channel
             for transfer in channel.transfers:
-                tasks[transfer.name].append(SendTask(transfer, channel.sender, index))
+                key = transfer.name, channel.sender
+                tasks[transfer.name].append(SendTask(transfer, channel.sender, index, turns[key]))
+                turns[key] += 1
         for name, holders in self.order.items():
             for rank in holders:
                 plans[rank].tasks[name] = []
-            for task in tasks[name]:
+            for task in sorted(tasks[name], key=lambda task: task.turn):
                 for rank in {task.sender, *(cell.gathered_from(task.sender) for cell in task.transfer.cells)}:
                     plans[rank].tasks.setdefault(name, []).append(task)
         for receiver, reads in enumerate(self.reads):

@@ -13,12 +13,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from keelrl.errors import RefitError
-from keelrl.layout import Box, Layout
-from keelrl.refit.manifest import Holding, Manifest, Need, is_kv_scale, manifest_of
+from keelrl.layout import Box
+from keelrl.refit.manifest import Holding, Manifest, Need, manifest_of
 from keelrl.refit.plan import Cell, Channel, Plan, Transfer, run_start
 
 SENDERS_PER_RECEIVER = 8
 """About how many channels a receiver listens to at most. Each costs it an engine, and more would not fill it faster."""
+
+Routes = dict[tuple[int, tuple[int, ...]], list[Transfer]]
+"""What each sender sends to each set of receivers."""
 
 
 class Cut(NamedTuple):
@@ -79,11 +82,6 @@ class Inventory:
         exposable = all(holding.exposable for _, holding in held)
         return self._tilings.setdefault((shards, exposable), Tiling(shards, exposable))
 
-    def check_layout(self, layout: Layout) -> None:
-        for name, box in layout.items():
-            if not is_kv_scale(name):
-                self.transfer(name, Need(box))
-
     def transfer(self, name: str, need: Need) -> tuple[Transfer, Cut]:
         if name not in self.manifest:
             raise RefitError(f"The generator holds {name}, which the policy lacks.")
@@ -115,13 +113,18 @@ def plan_refit(
     *,
     bucket_size: int = 64 << 20,
     direct: bool = False,
+    senders: Sequence[int] | None = None,
 ) -> Plan:
     """Plan from what each policy rank holds to what each rollout rank needs.
 
-    With `direct`, a box that is consecutive memory at both ends, in one dtype, is read in place.
+    With `direct`, a box that is consecutive memory at both ends, in one dtype, is read in place. With `senders`, each
+    receiver is instead sent all that it needs by the policy rank that is listed for it.
     """
     inventory = Inventory(holdings)
     reads: list[list[Transfer]] = [[] for _ in needs]
+    if senders is not None:
+        routes = _hand_over(inventory, needs, senders)
+        return Plan(inventory.order, _channels(routes, inventory, bucket_size), reads, len(holdings))
     groups = []
     for receivers in _alike(needs):
         staged, read = _transfers(inventory, needs[receivers[0]], direct)
@@ -157,6 +160,14 @@ def _alike(needs: Sequence[Mapping[str, Need]]) -> list[tuple[int, ...]]:
     return [tuple(group) for group in groups]
 
 
+def _hand_over(inventory: Inventory, needs: Sequence[Mapping[str, Need]], senders: Sequence[int]) -> Routes:
+    routes: Routes = {}
+    for receivers in _alike(needs):
+        transfers = [inventory.transfer(name, need)[0] for name, need in needs[receivers[0]].items()]
+        routes |= {(senders[receiver], (receiver,)): transfers for receiver in receivers}
+    return routes
+
+
 def _transfers(inventory: Inventory, needs: Mapping[str, Need], direct: bool) -> tuple[list[Transfer], list[Transfer]]:
     """Return what one receiver must be sent, and what it can read in place."""
     by_home: dict[int, list[Transfer]] = defaultdict(list)
@@ -182,7 +193,7 @@ def _divide(groups: list[ReceiverGroup], sender_count: int) -> list[ReceiverGrou
     return divided
 
 
-def _share_out(groups: list[ReceiverGroup], senders: list[int]) -> dict[tuple[int, tuple[int, ...]], list[Transfer]]:
+def _share_out(groups: list[ReceiverGroup], senders: list[int]) -> Routes:
     """Give each transfer to the sender in whose length of the line its middle falls."""
     routes = defaultdict(list)
     total, position = sum(group.load for group in groups), 0
@@ -194,9 +205,7 @@ def _share_out(groups: list[ReceiverGroup], senders: list[int]) -> dict[tuple[in
     return routes
 
 
-def _channels(
-    routes: Mapping[tuple[int, tuple[int, ...]], list[Transfer]], inventory: Inventory, bucket_size: int
-) -> list[Channel]:
+def _channels(routes: Routes, inventory: Inventory, bucket_size: int) -> list[Channel]:
     """Share each rank's two buckets among its engines."""
     turn = {name: index for index, name in enumerate(inventory.order)}
     fan_out = Counter(sender for sender, _ in routes)

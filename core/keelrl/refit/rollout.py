@@ -39,7 +39,7 @@ class RolloutSetup:
 class RolloutWorker(ABC):
     """One rank of a generator. Its constructor loads the pretrained model; the toolkit does the rest of a refit."""
 
-    _refit_receiver: Receiver | None = None
+    _refit_endpoint: Receiver | None = None
     _refit_manifest: Manifest
 
     def __init__(self, setup: RolloutSetup) -> None:
@@ -80,7 +80,7 @@ class RolloutWorker(ABC):
 
     def close(self) -> None:
         """Release what outlives this object's memory, such as handles and threads."""
-        if self._refit_receiver is not None:
-            self._refit_receiver.close()
-        self._refit_receiver = None
+        if self._refit_endpoint is not None:
+            self._refit_endpoint.close()
+        self._refit_endpoint = None
         self._plugin_resources.clear()

@@ -5,16 +5,15 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from keelrl import device
 from keelrl.checkpoint_engine import CheckpointEngine
 from keelrl.errors import RefitError
 from keelrl.refit.endpoint import Endpoint, Failure, Receipt, Transport, checksum
-from keelrl.refit.gather import ShardReader, gather
+from keelrl.refit.gather import Gatherer
 from keelrl.refit.manifest import Holding
-from keelrl.refit.plan import Channel, SenderPlan, SendTask, Transfer, shard_key
+from keelrl.refit.plan import Channel, SenderPlan, SendTask, shard_key
 from keelrl.toolkit.parallel.shards import Shard
 
 
@@ -50,19 +49,6 @@ class Feed:
         self._taken.release()
 
 
-class Scratch:
-    """Room for one gathered or cast box at a time. Reusing it also spares the page faults of fresh memory."""
-
-    def __init__(self, nbytes: int) -> None:
-        self._nbytes = nbytes
-        self._bytes: Tensor | None = None
-
-    def __call__(self, transfer: Transfer) -> Tensor:
-        if self._bytes is None:
-            self._bytes = torch.empty(self._nbytes, dtype=torch.uint8, device=device.default_device())
-        return self._bytes[: transfer.nbytes].view(transfer.dtype).view(transfer.box.size)
-
-
 class Sender(Endpoint):
     """Gathers the boxes that the plan gives this rank, and feeds them to its engines."""
 
@@ -93,7 +79,6 @@ class Sender(Endpoint):
         super().release_direct()
         self._exposed, self._addresses = {}, []
 
-    @torch.no_grad()
     def send(self, shards: Iterable[Shard]) -> Receipt | Failure:
         """Send one version. If a transport fails, go on gathering, since other policy ranks wait for this one."""
         receipt = Receipt()
@@ -103,7 +88,7 @@ class Sender(Endpoint):
         stuck: int | None = None
         whole = False
         try:
-            for task, box in self._gather(shards):
+            for task, box in Gatherer(self.rank, self.plan, self.holdings, shards).boxes(reuse=True):
                 if stuck is None and not self._feed(feeds[task.channel], task, box, receipt):
                     stuck = task.channel
             whole = stuck is None
@@ -120,17 +105,6 @@ class Sender(Endpoint):
                 shard = self._exposed[shard_key(name, cell.shard)]
                 receipt.checksums[name, cell.box] = checksum(shard[cell.box.slices(cell.shard)])
         return receipt
-
-    def _gather(self, shards: Iterable[Shard]) -> Iterator[tuple[SendTask, Tensor]]:
-        reader = ShardReader(shards, self.holdings)
-        sizes = (transfer.nbytes for channel in self.channels.values() for transfer in channel.transfers)
-        scratch = Scratch(max(sizes, default=0))
-        for name, tasks in self.plan.tasks.items():
-            held = reader.take(name)
-            for task in tasks:
-                if (box := gather(task.transfer, task.sender, self.rank, held, scratch)) is not None:
-                    yield task, box
-        reader.finish()
 
     def _feed(self, feed: Feed, task: SendTask, box: Tensor, receipt: Receipt) -> bool:
         transfer = task.transfer

@@ -18,6 +18,8 @@ from keelrl.refit import calls
 from keelrl.refit.endpoint import PATIENCE, Failure, Receipt, Transport
 from keelrl.refit.manifest import Holding, KvScales, check_kv_scales, kv_scale_shards, manifest_of
 from keelrl.refit.planner import plan_refit
+from keelrl.refit.receiver import Receiver
+from keelrl.refit.sender import Sender
 
 GRACE_SECONDS = 5.0
 """How long after its own deadline a worker may take to report, before its group is ended as frozen."""
@@ -115,13 +117,11 @@ class Synchronizer:
             holdings, [rank.needs for rank in needs], bucket_size=transport.config.bucket_size, direct=direct
         )
 
-        senders = zip(plan.for_senders(), holdings, strict=True)
+        senders = [Sender(rank, transport, own, holdings[rank]) for rank, own in enumerate(plan.for_senders())]
+        receivers = [Receiver(rank, transport, own) for rank, own in enumerate(plan.for_receivers())]
         prepared = self._run(
-            policy=(
-                calls.prepare_sender,
-                [{"transport": transport, "plan": own, "holdings": held} for own, held in senders],
-            ),
-            rollout=(calls.prepare_receiver, [{"transport": transport, "plan": own} for own in plan.for_receivers()]),
+            policy=(calls.prepare, [{"endpoint": each} for each in senders]),
+            rollout=(calls.prepare, [{"endpoint": each} for each in receivers]),
         )
         metadata = defaultdict(list)  # For each channel, its sender's and then its receivers' in order of rank.
         for by_channel in (*prepared[0], *prepared[1]):
