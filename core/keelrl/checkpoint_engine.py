@@ -34,6 +34,12 @@ class CheckpointEngine(ABC):
     bytes_received: int = 0
     """Payload that this engine has received since it was built."""
 
+    def __init__(self, bucket_size: int | None = None) -> None:
+        """Keep `bucket_size`, the bytes of one staging buffer. A subclass need not call this."""
+        super().__init__()
+        if bucket_size is not None:
+            self.bucket_size = bucket_size
+
     @abstractmethod
     def prepare(self) -> Any:
         """Return whatever peers need in order to reach this engine. It must be picklable."""

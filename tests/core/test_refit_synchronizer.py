@@ -23,6 +23,8 @@ def tampering():
     """Register `tampered`: the ipc transport, with `tampering.change` applied to each batch as it arrives."""
 
     class Tampered(keelrl.load_transport("ipc")):
+        bytes_sent = bytes_received = property(lambda self: 0, lambda self, count: None)  # As released ones may.
+
         async def receive_weight_batches(self):
             async for batch in super().receive_weight_batches():
                 yield Plugin.change(batch)
@@ -52,6 +54,11 @@ def test_each_version_arrives_bit_for_bit_and_a_buffer_is_not_cast(pair, transpo
         assert report.bytes_loaded == tuple(rollout.call("held_bytes"))
         assert (report.direct_bytes[0] > report.bytes_loaded[0] / 2) == (transport == "nixl" and dtype == torch.float32)
     assert rollout.worker.tensors[BUFFER].dtype == torch.float32
+
+
+def test_an_engine_that_does_not_count_is_reported_with_its_payload(pair, tampering):
+    report = Synchronizer(*pair, generation_config("tampered")).refit({})
+    assert report.bytes_received == report.staged_bytes_sent == tuple(pair[1].call("held_bytes"))
 
 
 def test_the_default_on_one_machine_is_ipc(pair):

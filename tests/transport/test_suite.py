@@ -39,6 +39,10 @@ class NamesNobody(IpcEngine):
         return "a peer"
 
 
+class CountsNothing(IpcEngine):
+    bytes_sent = bytes_received = property(lambda self: 0, lambda self, count: None)
+
+
 class CastsToFloat32(IpcEngine):
     async def send_weights(self, weights):
         await super().send_weights(
@@ -58,6 +62,13 @@ class CastsToFloat32(IpcEngine):
 def test_wrong_tensors_are_found(engine, message):
     with pytest.raises(AssertionError, match=message):
         check_transport(engine)
+
+
+def test_an_engine_that_counts_nothing_is_found():
+    suite = TransportConformance()
+    suite.transport = CountsNothing
+    with pytest.raises(AssertionError, match="bytes_sent"):
+        suite.test_many_senders_reach_few_receivers()
 
 
 @pytest.mark.parametrize(

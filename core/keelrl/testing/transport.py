@@ -96,6 +96,7 @@ class TransportConformance:
         with self._rig(senders, receivers) as rig:
             _check_refit(rig, partial(layers, 1))
             sent, received = zip(*rig.everywhere(counters), strict=True)
+            assert all(sent[:senders]), f"A sender does not add its payload to bytes_sent: {sent[:senders]}."
             assert sum(sent) == sum(received), f"The counters disagree: sent {sent}, received {received}."
             assert max(sent) <= 1.25 * sum(sent) / senders, f"Sending is not spread over the senders: {sent}."
             for weights in (partial(assorted, 2), partial(assorted, 2, nudge=True), nothing):

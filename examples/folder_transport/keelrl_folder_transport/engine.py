@@ -20,6 +20,7 @@ class FolderEngine(CheckpointEngine):
     """Senders take turns. Each writes to a folder of its own, where receivers also leave their receipts."""
 
     def __init__(self, bucket_size: int, folder: str | None = None) -> None:
+        super().__init__(bucket_size)
         self.outbox = Path(folder or tempfile.gettempdir()).resolve() / f"keelrl-refit-{uuid.uuid4().hex}"
         self.refits = itertools.count()
 
