@@ -6,7 +6,7 @@ import torch.distributed as dist
 import keelrl
 from keelrl.testing import check_policy, tiny_model
 
-MIXTURES = ("qwen3_moe", "deepseek_v3")
+MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "gpt_oss", "deepseek_v3")
 # Each layout, with the family that runs it on every change. The other families do under `acceptance`.
 LAYOUTS = {
     2: {

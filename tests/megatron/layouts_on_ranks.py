@@ -19,6 +19,9 @@ TWO_RANKS = {
     "latent pipeline": ("deepseek_v3", {}, {"pipeline": 2}, {}),
     "latent experts": ("deepseek_v3", {}, {"expert": 2}, {"recompute": "layers", "overlap_grad_reduce": True}),
     "mixture tensor": ("qwen3_moe", {}, {"tensor": 2}, {}),
+    "shared expert's gate, tensor": ("qwen2_moe", {}, {"tensor": 2}, {}),
+    "whole experts, tensor": ("gpt_oss", {}, {"tensor": 2}, {}),
+    "stacked experts, split optimizer": ("gpt_oss", {}, {"context": 2}, {}),
     "biases, whole sequences": ("llama", BIASED, {"tensor": 2}, {"sequence_parallel": False}),
     "biases, split sequences": ("llama", BIASED, {"tensor": 2}, {"recompute": "layers"}),
     "head norms, whole sequences": ("qwen3", {}, {"tensor": 2}, {"sequence_parallel": False}),
@@ -30,6 +33,7 @@ TWO_RANKS = {
 }
 FOUR_RANKS = {
     "tensor, experts": ("deepseek_v3", {}, {"tensor": 2, "expert": 2}, {}),
+    "tensor, whole experts": ("gpt_oss", {}, {"tensor": 2, "expert": 2}, {}),
     "a stage without experts": ("deepseek_v3", {}, {"pipeline": 2, "expert": 2}, {}),
     "context, experts": ("qwen3_moe", {}, {"context": 2, "expert": 2}, {}),
     "experts, replicas": ("qwen3_moe", {}, {"expert": 2}, {}),

@@ -21,6 +21,16 @@ MIXTURE = {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
 SIZES = {
     "qwen3": {"head_dim": 12},
     "qwen3_moe": {**MIXTURE, "num_experts": 4, "norm_topk_prob": True},
+    "qwen2_moe": {**MIXTURE, "num_experts": 4, "shared_expert_intermediate_size": 20},
+    "mixtral": {"num_local_experts": 4},
+    "glm4_moe": {**MIXTURE, "head_dim": 16, "n_routed_experts": 8, "n_group": 2, "routed_scaling_factor": 1.5},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 12,
+        "sliding_window": 4,
+        "swiglu_limit": 1.0,
+    },
     "deepseek_v3": {
         **MIXTURE,
         **{"num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1},

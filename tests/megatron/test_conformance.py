@@ -7,8 +7,15 @@ from keelrl.toolkit.cpu import matmul
 
 pytestmark = pytest.mark.slow
 
+# `test_families.py` compares these with transformers on every change.
+LESS_OFTEN = ("mixtral", "qwen2_moe", "glm4_moe")
+FAMILIES = [
+    pytest.param(family, marks=pytest.mark.acceptance if family in LESS_OFTEN else ())
+    for family in keelrl.discovery.names("keelrl_megatron_families")
+]
 
-@pytest.mark.parametrize("family", keelrl.discovery.names("keelrl_megatron_families"))
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_conforms_at_one_rank(family, tiny, tmp_path):
     check_policy(keelrl.load_backend("megatron"), tiny(family), tmp_path)
 

@@ -36,6 +36,13 @@ VARIANTS = {
         "qwen3_moe",
         {"num_experts_per_tok": 1, "norm_topk_prob": False, "mlp_only_layers": [0]},
     ),
+    "mixtral, window": ("mixtral", {"sliding_window": 4}),
+    "gated shared expert, a dense layer": (
+        "qwen2_moe",
+        {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 3},
+    ),
+    "half rotary, norms and biases": ("glm4_moe", {"use_qk_norm": True, "attention_bias": True}),
+    "sinks, clamped experts": ("gpt_oss", {}),
     "latent yarn": ("deepseek_v3", rope("yarn", mscale=0.7, mscale_all_dim=1.3, **SHORT) | {"rms_norm_eps": 1e-2}),
     "latent, plain queries": (
         "deepseek_v3",
@@ -58,6 +65,7 @@ def test_a_variant_matches_transformers(variant, tmp_path):
         ("llama", rope("linear", partial_rotary_factor=0.5), "partial_rotary_factor=0.5"),
         ("llama", {"hidden_act": "mish"}, "hidden_act='mish'"),
         ("llama", {"is_causal": False}, "is_causal=False"),
+        ("gpt_oss", {"swiglu_alpha": 2.0}, "swiglu_alpha=2.0"),
         ("deepseek_v3", {"attention_bias": True}, "attention_bias=True"),
     ],
 )

@@ -20,8 +20,11 @@ def keelrl_config_sections() -> dict[str, str]:
 
 @hookimpl
 def keelrl_megatron_families() -> dict[str, str]:
-    model_types = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
-    return {model_type: f"keelrl_megatron.families.builtin:{model_type.upper()}" for model_type in model_types}
+    modules = {
+        **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), "builtin"),
+        **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "gpt_oss", "deepseek_v3"), "mixtures"),
+    }
+    return {name: f"keelrl_megatron.families.{module}:{name.upper()}" for name, module in modules.items()}
 
 
 @hookimpl

@@ -57,14 +57,16 @@ def _weight(stage: Any, name: str, tensor: Tensor, rule: Rule, family: Family) -
     tied_copy = name == "output_layer.weight" and config.share_embeddings_and_output_weights
     if tied_copy:
         rule = family.weights["embedding.word_embeddings.weight"]
+    numbers = _global_numbers(stage, name)
     geometry = Geometry(
         rank=group.rank(),
         ranks=group.size(),
         heads=config.num_attention_heads,
         query_groups=config.num_query_groups,
         vocab_size=config.vocab_size,
+        expert=numbers[1] if len(numbers) > 1 else 0,
+        experts=config.num_moe_experts or 0,
     )
-    numbers = _global_numbers(stage, name)
     if getattr(tensor, "allreduce", True):
         replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
     else:

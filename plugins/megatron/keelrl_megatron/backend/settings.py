@@ -14,6 +14,7 @@ _SPLIT_BY_TENSOR_RANKS = {
     "num_attention_heads": "attention heads",
     "ffn_hidden_size": "MLP features",
     "moe_ffn_hidden_size": "features of an expert",
+    "moe_shared_expert_intermediate_size": "features of the shared experts",
     "q_lora_rank": "latent query features",
     "kv_lora_rank": "latent key features",
     "qk_pos_emb_head_dim": "rotary key features",

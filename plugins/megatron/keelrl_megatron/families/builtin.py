@@ -1,6 +1,6 @@
-"""The families that come with the backend."""
+"""The dense families that come with the backend, and what the mixtures take from them."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,20 +15,22 @@ _ACTIVATIONS = {"silu": functional.silu, "swish": functional.silu, "gelu": funct
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def _rotary(hf: Any, head_dim: int) -> dict[str, Any]:
+def _rotary(hf: Any, head_dim: int, partial: bool) -> dict[str, Any]:
     rope = hf.rope_parameters
     if rope["rope_type"] not in _ROPE_TYPES:
         raise unsupported(hf, "rope_parameters.rope_type", rope["rope_type"], _ROPE_TYPES)
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise unsupported(hf, "rope_parameters.partial_rotary_factor", rope["partial_rotary_factor"], (1,))
+    share = rope.get("partial_rotary_factor", 1)
+    if share != 1 and not partial:
+        raise unsupported(hf, "rope_parameters.partial_rotary_factor", share, (1,))
     if rope["rope_type"] == "default":
-        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+        width = int(head_dim * share)
+        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2).float() / width), 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf)
-    return {"rotary_frequencies": tuple(frequencies.tolist()), "rotary_scale": scale}
+    return {"rotary_frequencies": tuple(frequencies.tolist()), "rotary_scale": scale, "rotary_leads": partial}
 
 
-def _decoder(hf: Any) -> dict[str, Any]:
+def decoder(hf: Any, partial_rotary: bool = False) -> dict[str, Any]:
     require(hf, "hidden_act", *_ACTIVATIONS)
     require(hf, "quantization_config", None)
     require(hf, "is_causal", True)
@@ -48,125 +50,65 @@ def _decoder(hf: Any) -> dict[str, Any]:
         "gated_linear_unit": True,
         "activation_func": _ACTIVATIONS[hf.hidden_act],
         "add_bias_linear": False,
-        **_rotary(hf, head_dim),
+        **_rotary(hf, head_dim, partial_rotary),
     }
 
 
-def _attention_bias(hf: Any) -> dict[str, Any]:
+def attention_bias(hf: Any) -> dict[str, Any]:
     return {"add_qkv_bias": hf.attention_bias, "attention_output_bias": hf.attention_bias}
 
 
-def _windows(hf: Any) -> dict[str, Any]:
+def windows(hf: Any) -> dict[str, Any]:
     return {"windows": tuple(hf.sliding_window if kind == "sliding_attention" else None for kind in hf.layer_types)}
 
 
 def _llama(hf: Any) -> dict[str, Any]:
-    return _decoder(hf) | _attention_bias(hf) | {"add_bias_linear": hf.mlp_bias}
+    return decoder(hf) | attention_bias(hf) | {"add_bias_linear": hf.mlp_bias}
 
 
-def _mistral(hf: Any) -> dict[str, Any]:
-    return _decoder(hf) | {"windows": (hf.sliding_window,) * hf.num_hidden_layers}
+def mistral(hf: Any) -> dict[str, Any]:
+    return decoder(hf) | {"windows": (hf.sliding_window,) * hf.num_hidden_layers}
 
 
 def _qwen2(hf: Any) -> dict[str, Any]:
-    return _decoder(hf) | _windows(hf) | {"add_qkv_bias": True}
+    return decoder(hf) | windows(hf) | {"add_qkv_bias": True}
 
 
 def _qwen3(hf: Any) -> dict[str, Any]:
-    return _decoder(hf) | _windows(hf) | _attention_bias(hf) | {"qk_layernorm": True}
+    return decoder(hf) | windows(hf) | attention_bias(hf) | {"qk_layernorm": True}
 
 
-def _qwen3_moe(hf: Any) -> dict[str, Any]:
-    dense_only, step = hf.mlp_only_layers, hf.decoder_sparse_step
+def gated_mlp(ours: str, theirs: str, parts: Sequence[str] = ("gate_proj", "up_proj", "down_proj")) -> dict[str, Rule]:
+    gate, up, down = (f"{theirs}.{part}" for part in parts)
     return {
-        **_mistral(hf),
-        **_attention_bias(hf),
-        "qk_layernorm": True,
-        "num_moe_experts": hf.num_experts,
-        "moe_ffn_hidden_size": hf.moe_intermediate_size,
-        "moe_layer_freq": [int(i not in dense_only and (i + 1) % step == 0) for i in range(hf.num_hidden_layers)],
-        "moe_router_topk": hf.num_experts_per_tok,
-        "moe_router_normalize": hf.norm_topk_prob,
+        f"{ours}.linear_fc1.weight": Rows(f"{gate}.weight", f"{up}.weight"),
+        f"{ours}.linear_fc1.bias": Rows(f"{gate}.bias", f"{up}.bias"),
+        f"{ours}.linear_fc2.weight": Columns(f"{down}.weight"),
+        f"{ours}.linear_fc2.bias": Whole(f"{down}.bias"),
     }
 
 
-def _deepseek_v3(hf: Any) -> dict[str, Any]:
-    require(hf, "attention_bias", False)
-    require(hf, "num_key_value_heads", hf.num_attention_heads)
-    rope = hf.rope_parameters
-    stretch = math.log(max(rope["factor"], 1)) if rope["rope_type"] != "default" else 0
-    return {
-        **_decoder(hf),
-        "multi_latent_attention": True,
-        "qk_layernorm": True,
-        "q_lora_rank": hf.q_lora_rank,
-        "kv_lora_rank": hf.kv_lora_rank,
-        "qk_head_dim": hf.qk_nope_head_dim,
-        "qk_pos_emb_head_dim": hf.qk_rope_head_dim,
-        "v_head_dim": hf.v_head_dim,
-        "rotary_pairs_adjacent": bool(hf.rope_interleave),
-        "softmax_scale": (1 + 0.1 * (rope.get("mscale_all_dim") or 0) * stretch) ** 2 / math.sqrt(hf.qk_head_dim),
-        "num_moe_experts": hf.n_routed_experts,
-        "moe_ffn_hidden_size": hf.moe_intermediate_size,
-        "moe_shared_expert_intermediate_size": hf.moe_intermediate_size * hf.n_shared_experts or None,
-        "moe_layer_freq": [int(i >= hf.first_k_dense_replace) for i in range(hf.num_hidden_layers)],
-        "moe_router_topk": hf.num_experts_per_tok,
-        "moe_router_normalize": bool(hf.norm_topk_prob),
-        "moe_router_score_function": "sigmoid",
-        "moe_router_enable_expert_bias": True,
-        "moe_router_num_groups": hf.n_group,
-        "moe_router_group_topk": hf.topk_group,
-        "moe_router_topk_scaling_factor": hf.routed_scaling_factor,
-    }
+ATTENTION, HF_ATTENTION = "decoder.layers.*.self_attention", "model.layers.*.self_attn"
+MLP, HF_MLP = "decoder.layers.*.mlp", "model.layers.*.mlp"
 
-
-def _gated_mlp(ours: str, theirs: str) -> dict[str, Rule]:
-    return {
-        f"{ours}.linear_fc1.weight": Rows(f"{theirs}.gate_proj.weight", f"{theirs}.up_proj.weight"),
-        f"{ours}.linear_fc1.bias": Rows(f"{theirs}.gate_proj.bias", f"{theirs}.up_proj.bias"),
-        f"{ours}.linear_fc2.weight": Columns(f"{theirs}.down_proj.weight"),
-        f"{ours}.linear_fc2.bias": Whole(f"{theirs}.down_proj.bias"),
-    }
-
-
-_ATTENTION, _HF_ATTENTION = "decoder.layers.*.self_attention", "model.layers.*.self_attn"
-_MLP, _HF_MLP = "decoder.layers.*.mlp", "model.layers.*.mlp"
-
-_DENSE = {
+DENSE = {
     "embedding.word_embeddings.weight": Vocabulary("model.embed_tokens.weight"),
     "output_layer.weight": Vocabulary("lm_head.weight"),
     "decoder.final_layernorm.weight": Whole("model.norm.weight"),
     "decoder.layers.*.input_layernorm.weight": Whole("model.layers.*.input_layernorm.weight"),
     "decoder.layers.*.pre_mlp_layernorm.weight": Whole("model.layers.*.post_attention_layernorm.weight"),
-    f"{_ATTENTION}.linear_qkv.weight": QueryGroups(*(f"{_HF_ATTENTION}.{part}_proj.weight" for part in "qkv")),
-    f"{_ATTENTION}.linear_qkv.bias": QueryGroups(*(f"{_HF_ATTENTION}.{part}_proj.bias" for part in "qkv")),
-    f"{_ATTENTION}.linear_proj.weight": Columns(f"{_HF_ATTENTION}.o_proj.weight"),
-    f"{_ATTENTION}.linear_proj.bias": Whole(f"{_HF_ATTENTION}.o_proj.bias"),
-    f"{_ATTENTION}.q_layernorm.weight": Whole(f"{_HF_ATTENTION}.q_norm.weight"),
-    f"{_ATTENTION}.k_layernorm.weight": Whole(f"{_HF_ATTENTION}.k_norm.weight"),
-    **_gated_mlp(_MLP, _HF_MLP),
-}
-_MIXTURE = {
-    f"{_MLP}.router.weight": Whole(f"{_HF_MLP}.gate.weight"),
-    f"{_MLP}.router.expert_bias": Whole(f"{_HF_MLP}.gate.e_score_correction_bias"),
-    **_gated_mlp(f"{_MLP}.experts.local_experts.*", f"{_HF_MLP}.experts.*"),
-    **_gated_mlp(f"{_MLP}.shared_experts", f"{_HF_MLP}.shared_experts"),
-}
-_LATENT_ATTENTION = {
-    f"{_ATTENTION}.linear_q_proj.weight": Rows(f"{_HF_ATTENTION}.q_proj.weight"),
-    f"{_ATTENTION}.linear_q_down_proj.weight": Rows(f"{_HF_ATTENTION}.q_a_proj.weight"),
-    f"{_ATTENTION}.q_layernorm.weight": Whole(f"{_HF_ATTENTION}.q_a_layernorm.weight"),
-    f"{_ATTENTION}.linear_q_up_proj.weight": Rows(f"{_HF_ATTENTION}.q_b_proj.weight"),
-    f"{_ATTENTION}.linear_kv_down_proj.weight": Rows(f"{_HF_ATTENTION}.kv_a_proj_with_mqa.weight"),
-    f"{_ATTENTION}.kv_layernorm.weight": Whole(f"{_HF_ATTENTION}.kv_a_layernorm.weight"),
-    f"{_ATTENTION}.linear_kv_up_proj.weight": Rows(f"{_HF_ATTENTION}.kv_b_proj.weight"),
+    f"{ATTENTION}.linear_qkv.weight": QueryGroups(*(f"{HF_ATTENTION}.{part}_proj.weight" for part in "qkv")),
+    f"{ATTENTION}.linear_qkv.bias": QueryGroups(*(f"{HF_ATTENTION}.{part}_proj.bias" for part in "qkv")),
+    f"{ATTENTION}.linear_proj.weight": Columns(f"{HF_ATTENTION}.o_proj.weight"),
+    f"{ATTENTION}.linear_proj.bias": Whole(f"{HF_ATTENTION}.o_proj.bias"),
+    f"{ATTENTION}.q_layernorm.weight": Whole(f"{HF_ATTENTION}.q_norm.weight"),
+    f"{ATTENTION}.k_layernorm.weight": Whole(f"{HF_ATTENTION}.k_norm.weight"),
+    **gated_mlp(MLP, HF_MLP),
 }
 # transformers has turned these into `sliding_window` and `layer_types`.
-_WINDOW_SWITCHES = ("use_sliding_window", "max_window_layers", "sliding_window")
+WINDOW_SWITCHES = ("use_sliding_window", "max_window_layers", "sliding_window")
 
-LLAMA = Family(settings=_llama, weights=_DENSE)
-MISTRAL = Family(settings=_mistral, weights=_DENSE)
-QWEN2 = Family(settings=_qwen2, weights=_DENSE, ignored=_WINDOW_SWITCHES)
-QWEN3 = Family(settings=_qwen3, weights=_DENSE, ignored=_WINDOW_SWITCHES)
-QWEN3_MOE = Family(settings=_qwen3_moe, weights=_DENSE | _MIXTURE, ignored=_WINDOW_SWITCHES)
-DEEPSEEK_V3 = Family(settings=_deepseek_v3, weights=_DENSE | _MIXTURE | _LATENT_ATTENTION, ignored=("num_mtp_layers",))
+LLAMA = Family(settings=_llama, weights=DENSE)
+MISTRAL = Family(settings=mistral, weights=DENSE)
+QWEN2 = Family(settings=_qwen2, weights=DENSE, ignored=WINDOW_SWITCHES)
+QWEN3 = Family(settings=_qwen3, weights=DENSE, ignored=WINDOW_SWITCHES)

@@ -23,6 +23,9 @@ class Geometry:
     heads: int
     query_groups: int
     vocab_size: int
+    expert: int = 0
+    """The number of the expert that the parameter belongs to, if any."""
+    experts: int = 0
 
 
 @attrs.frozen
@@ -50,6 +53,19 @@ class Piece:
             data = flat[at - start :][: math.prod(size)].view(size)
             yield Shard(self.name, self.shape, offset, data, primary, is_buffer)
             at += data.numel()
+
+
+@attrs.frozen
+class _StackedPiece(Piece):
+    """A piece of one expert, where the Hugging Face tensor holds the transposes of all of them."""
+
+    expert: int
+    experts: int
+
+    def shards(self, flat: Tensor, start: int, primary: bool, is_buffer: bool = False) -> Iterator[Shard]:
+        for shard in super().shards(flat, start, primary, is_buffer):
+            shape, offset = (self.experts, *shard.shape[::-1]), (self.expert, *shard.offset[::-1])
+            yield attrs.evolve(shard, shape=shape, offset=offset, data=shard.data.t()[None])
 
 
 class Rule(ABC):
@@ -83,6 +99,14 @@ class Columns(Rule):
         yield Piece(
             self.names[0], (rows, columns * geometry.ranks), (0, columns * geometry.rank), range(rows), shape[1:]
         )
+
+
+class StackedExpert(Rule):
+    """One whole expert's part of a tensor that is `[experts, in, out]`, or `[experts, out]` for a bias."""
+
+    def pieces(self, shape: tuple[int, ...], geometry: Geometry) -> Iterator[Piece]:
+        origin = (0,) * len(shape)
+        yield _StackedPiece(self.names[0], shape, origin, range(shape[0]), shape[1:], geometry.expert, geometry.experts)
 
 
 class _Stack(Rule):

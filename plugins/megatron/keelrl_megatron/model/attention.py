@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
+import attrs
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -35,13 +36,16 @@ class StepAttention(nn.Module):
         layer = layer_number - 1
         window = config.windows[layer] if config.windows else None
         self.options = AttentionOptions(layer=layer, scale=config.softmax_scale, reach=Reach(window=window))
+        heads = config.num_attention_heads // config.tensor_model_parallel_size
+        self.sinks = nn.Parameter(torch.zeros(heads, dtype=config.params_dtype)) if config.attention_sinks else None
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, packed_seq_params: Step, **_unused: object
     ) -> Tensor:
         step = packed_seq_params
         query, key, value = step.rotate(query.squeeze(1)), step.rotate(key.squeeze(1)), value.squeeze(1)
-        return step.attention(query, key, value, self.options).flatten(1).unsqueeze(1)
+        options = self.options if self.sinks is None else attrs.evolve(self.options, sinks=self.sinks)
+        return step.attention(query, key, value, options).flatten(1).unsqueeze(1)
 
 
 class GroupedAttention(SelfAttention):  # type: ignore[misc]

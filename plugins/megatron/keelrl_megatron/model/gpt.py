@@ -74,14 +74,17 @@ class PackedGPTModel(GPTModel):  # type: ignore[misc]
         cos, sin = (
             (part * self.config.rotary_scale).to(self.config.params_dtype) for part in (angles.cos(), angles.sin())
         )
-        return partial(_rotate, cos=cos, sin=sin, adjacent=self.config.rotary_pairs_adjacent)
+        return partial(
+            _rotate, cos=cos, sin=sin, adjacent=self.config.rotary_pairs_adjacent, leads=self.config.rotary_leads
+        )
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, adjacent: bool) -> Tensor:
-    """Turn the last features of each head, as many as there are frequencies for."""
-    kept, turned = heads.tensor_split([heads.shape[-1] - 2 * cos.shape[-1]], -1)
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, adjacent: bool, leads: bool) -> Tensor:
+    """Turn the first or the last features of each head, as many as there are frequencies for."""
+    start = 0 if leads else heads.shape[-1] - 2 * cos.shape[-1]
+    before, turned, after = heads.tensor_split([start, start + 2 * cos.shape[-1]], -1)
     first, second = (turned[..., 0::2], turned[..., 1::2]) if adjacent else turned.chunk(2, -1)
-    return torch.cat([kept, first * cos - second * sin, second * cos + first * sin], -1)
+    return torch.cat([before, first * cos - second * sin, second * cos + first * sin, after], -1)
 
 
 @dataclass
@@ -94,6 +97,10 @@ class PackedGPTConfig(GPTConfig):
     """Multiplies the turned features, as YaRN asks."""
     rotary_pairs_adjacent: bool = False
     """Whether a pair is two neighbouring features, not one from each half."""
+    rotary_leads: bool = False
+    """Whether a head's turned features are its first, not its last."""
+    attention_sinks: bool = False
+    """Whether each head has a learned logit that takes part in its softmax."""
     windows: tuple[int | None, ...] = ()
     """Each layer's sliding window, or None where it sees the whole row."""
     attention_output_bias: bool = False

@@ -22,6 +22,7 @@ from torch import nn
 
 from keelrl_megatron import compat
 from keelrl_megatron.model.attention import GroupedAttention, LatentAttention, StepAttention
+from keelrl_megatron.model.biased_experts import BiasedExperts
 from keelrl_megatron.model.experts import GroupedExperts
 from keelrl_megatron.model.router import Router
 
@@ -79,7 +80,8 @@ def _layer(config: Any, experts: int | None) -> Any:
     mlp = get_mlp_module_spec_for_backend(backend=provider, num_experts=experts, moe_grouped_gemm=False)
     if experts and _runs_packs(config):
         mixture = compat.submodules_of(mlp)
-        mixture.router, mixture.experts = Router, compat.with_module(mixture.experts, GroupedExperts)
+        kind = BiasedExperts if config.add_bias_linear and config.activation_func_clamp_value else GroupedExperts
+        mixture.router, mixture.experts = Router, compat.with_module(mixture.experts, kind)
     parts = TransformerLayerSubmodules(
         input_layernorm=Norm,
         self_attention=_attention(config, provider),
