@@ -102,6 +102,15 @@ def test_the_check_catches_a_wrong_formula(only_installed, describe, message):
         check_flops_formula(MistralConfig(**SIZES, sliding_window=4))
 
 
+def test_a_wrapper_is_checked_as_its_language_model(only_installed):
+    def gemma3(config):
+        layer = blocks.attention(config, qk_norm=True, window=4) + blocks.gated_mlp(config, config.intermediate_size)
+        return blocks.decoder(config, [layer] * config.num_hidden_layers, norms_per_layer=4)
+
+    offer_formula(lambda config: gemma3(config) if config.model_type == "gemma3_text" else None)
+    check_flops_formula(AutoConfig.for_model("gemma3", text_config=SIZES | {"head_dim": 6, "sliding_window": 4}))
+
+
 def test_the_family_in_the_docs_passes_the_check_in_under_40_lines(only_installed):
     page = (Path(__file__).parents[2] / "docs/flops.md").read_text().partition("## Adding a family")[2]
     listings = re.findall(r"```(?:python|toml)\n(.*?)```", page.partition("\n## ")[0], re.DOTALL)

@@ -51,6 +51,7 @@ class FLOPSConfig:
     @classmethod
     def from_hf(cls, config: Any) -> Self:
         """Take the sizes of a transformers config, with transformers' defaults for those that it leaves out."""
+        config = getattr(config, "text_config", None) or config
         return cls(
             hs=config.hidden_size,
             layers=config.num_hidden_layers,

@@ -23,7 +23,10 @@ class NoFormulaError(PluginError, ValueError):
 
 
 def convert_config_to_flops_config(config: Any) -> tuple[FLOPSConfig, Formula]:
-    """Ask the installed plugins for the description and the formula of a transformers config."""
+    """Ask the installed plugins for the description and the formula of a transformers config.
+
+    A multimodal wrapper that no plugin knows counts as its language model, which is all that training runs.
+    """
     family = getattr(config, "model_type", type(config).__name__)
     try:
         found: tuple[FLOPSConfig, Formula] | None = discovery.hooks().keelrl_flops_formula(config=config)
@@ -33,6 +36,8 @@ def convert_config_to_flops_config(config: Any) -> tuple[FLOPSConfig, Formula]:
         raise PluginError(f"The FLOPs formula for {family!r} failed: {describe(error)}") from error
     if found is not None:
         return found
+    if getattr(config, "text_config", None) is not None:
+        return convert_config_to_flops_config(config.text_config)
     wanted = _INSTALL_HINTS.get(family)
     for source, cause in discovery.registry().broken.items():
         if wanted and source.distribution == wanted:

@@ -25,12 +25,16 @@ def check_flops_formula(config: Any, lengths: tuple[int, int] = (5, 12)) -> None
     """Raise AssertionError unless the installed formula is exact for `config`, a small transformers config.
 
     Two different lengths set the linear and the quadratic term apart. Make a window or a top-k shorter than one.
+    Of a multimodal wrapper, the language model is checked.
     """
     description, formula = convert_config_to_flops_config(config)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
+            copy.deepcopy(config.get_text_config(decoder=True)),
+            attn_implementation="eager",
+            experts_implementation="eager",
+            dtype=torch.float32,
         )
         counts = count_flops(model, lengths)
     for length, counted in zip(lengths, counts, strict=True):
