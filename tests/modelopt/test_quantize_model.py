@@ -1,10 +1,13 @@
 import pytest
 import torch
 
-from keelrl import ConfigError, DataError, ModelError
+from keelrl import ConfigError, DataError, ModelError, PolicyConfig
 from keelrl.testing.oracle import load_plain
+from keelrl.toolkit.hf import Pretrained
 from keelrl_modelopt import get_forward_loop_func, get_tokenizer, quantize_model
+from keelrl_modelopt.calibration.calibrating import load_whole
 from keelrl_modelopt.compat import mtq
+from tests.dtensor.published import write_fp8
 from tests.modelopt.support import AWQ, FP8, INT4, INT8, LINES, SEARCH, SMOOTH
 
 IDS = torch.arange(3, 43)[None]
@@ -134,3 +137,9 @@ def test_a_model_is_not_quantized_twice(model):
     quantize_model(model, tokenizer=None, calib_size=1, **INT4)
     with pytest.raises(ModelError, match="quantized already"):
         quantize_model(model, tokenizer=None, calib_size=1, **INT4)
+
+
+def test_calibration_sees_quantized_files_dequantized(tmp_path):
+    expected = write_fp8("qwen3_moe", tmp_path)
+    found = load_whole(Pretrained.open(PolicyConfig(str(tmp_path))), torch.float32)
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), atol=0, rtol=0)

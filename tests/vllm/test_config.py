@@ -5,6 +5,7 @@ import pytest
 
 import keelrl
 from keelrl import ConfigError, PolicyConfig
+from tests.dtensor.published import write_fp8
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,12 @@ def test_a_bad_section_is_refused(section, message):
 def test_a_layout_that_cannot_work_is_refused_before_vllm_starts(tiny, ranks, message):
     with pytest.raises(ConfigError, match=message):
         keelrl.load_generator("vllm")(None, {"model_name": tiny("llama"), "vllm": {"tensor_parallel_size": ranks}})
+
+
+def test_quantized_files_are_refused_before_vllm_starts(tmp_path):
+    write_fp8("qwen3", tmp_path)
+    with pytest.raises(ConfigError, match="Start from an unquantized copy"):
+        keelrl.load_generator("vllm")(None, {"model_name": tmp_path})
 
 
 def test_discovery_imports_neither_torch_nor_vllm():

@@ -52,7 +52,7 @@ class ModelFiles:
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
 
-        checkpoint.export_hf(self.workers, path, write_extras, dtype)
+        checkpoint.export_hf(self.workers, path, write_extras, dtype, source=self.setup.pretrained)
 
     def _tokenizer_folder(self, path: StrPath) -> Path:
         if self.tokenizer is None:

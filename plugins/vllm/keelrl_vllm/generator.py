@@ -22,6 +22,11 @@ class VllmGeneration(RolloutGenerator):
         return VllmWorker(setup)
 
     def ranks_per_replica(self) -> int:
+        if self.pretrained.quantization:
+            raise ConfigError(
+                f"vLLM would keep {self.pretrained.name} quantized, and a refit sends unquantized weights. "
+                "Start from an unquantized copy, which policy.export_hf writes."
+            )
         ranks = self.config.section("vllm", VllmConfig).tensor_parallel_size
         heads = getattr(self.pretrained.hf_config.get_text_config(), "num_attention_heads", ranks)
         if heads % ranks:

@@ -6,13 +6,14 @@ import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import attrs
 import torch
 
 from keelrl.cluster import WorkerGroup
 from keelrl.errors import CheckpointError, KeelError
-from keelrl.toolkit.checkpoint import folders
+from keelrl.toolkit.checkpoint import drop_in, folders
 from keelrl.toolkit.checkpoint.folders import PathLike, Staging
 from keelrl.toolkit.checkpoint.index import Table
 from keelrl.toolkit.checkpoint.pieces import PieceReader, write_on_every_rank, write_pieces
@@ -20,6 +21,9 @@ from keelrl.toolkit.checkpoint.source import Checkpointable
 from keelrl.toolkit.checkpoint.tensor_files import Spec, byte_count, write_tensors
 from keelrl.toolkit.hf.weights import FILE_INDEX, SINGLE_FILE, read_json
 from keelrl.toolkit.parallel.shards import Shard
+
+if TYPE_CHECKING:
+    from keelrl.toolkit.hf.pretrained import Pretrained
 
 MANIFEST = "keelrl_export.json"
 
@@ -33,15 +37,21 @@ def export_hf(
     write_extras: Callable[[Path], None],
     dtype: torch.dtype | None = None,
     max_file_bytes: int = 5 * 10**9,
+    source: Pretrained | None = None,
 ) -> None:
     """Write `worker.export_shards()` as safetensors, and let `write_extras(folder)` add the config and tokenizer.
 
     `dtype` applies to parameters, not buffers. An earlier export at `path` is replaced; files added to it are kept.
+    Given the `source` of the weights, the export has its tensor names, and its tensors that were not trained.
     """
     staging = workers.once(partial(Staging.to_replace, folders.absolute(path), MANIFEST))
     try:
         # Ranks swap pieces through files, then one rank writes each file: network file systems mangle shared writes.
-        table = Table.join(write_on_every_rank(workers, _spill, staging.target, folder=staging.folder, dtype=dtype))
+        spill = partial(write_on_every_rank, workers, target=staging.target, folder=staging.folder, dtype=dtype)
+        table = Table.join(spill(_spill, source=source))
+        written = {name: tensor.shape for name, tensor in table.tensors.items()}
+        if source and (names := drop_in.untrained_names(source, written)):
+            table = Table.join([table, *spill(_carry_over, source=source, names=names, ranks=workers.size)])
         plan = _plan(table, max_file_bytes)
         if len(plan) > 1 or not _is_assembled(table):
             arguments = {"folder": staging.folder, "table": table, "plan": plan, "ranks": workers.size}
@@ -51,13 +61,32 @@ def export_hf(
         staging.discard()
 
 
-def _spill(worker: Checkpointable, rank: int, folder: Path, dtype: torch.dtype | None) -> Table:
+def _spill(
+    worker: Checkpointable, rank: int, folder: Path, dtype: torch.dtype | None, source: Pretrained | None
+) -> Table:
     def shards() -> Iterator[Shard]:
-        for shard in worker.export_shards():
+        exported = worker.export_shards()
+        if source:
+            prefix = getattr(worker.modules()[0], "base_model_prefix", "model")
+            exported = drop_in.under_stored_names(exported, source.folder(), prefix)
+        for shard in exported:
             casts = dtype and shard.primary and shard.data.is_floating_point() and not shard.is_buffer
             yield attrs.evolve(shard, data=shard.data.to(dtype)) if casts else shard
 
     return write_pieces(folder, f"pieces-{rank:05d}", shards)
+
+
+def _carry_over(
+    _worker: object,
+    rank: int,
+    folder: Path,
+    dtype: torch.dtype | None,
+    source: Pretrained,
+    names: list[str],
+    ranks: int,
+) -> Table:
+    shards = partial(drop_in.untrained_shards, source.folder(), names[rank::ranks], dtype)
+    return write_pieces(folder, f"untrained-{rank:05d}", shards)
 
 
 def _plan(table: Table, max_file_bytes: int) -> Plan:

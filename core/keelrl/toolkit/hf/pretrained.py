@@ -18,10 +18,21 @@ from transformers.utils.hub import get_checkpoint_shard_files
 from keelrl.config import PolicyConfig
 from keelrl.errors import ConfigError, ModelError, one_line
 from keelrl.flops.hf_config import get_hf_config
+from keelrl.toolkit.hf.names import StoredNames
+from keelrl.toolkit.hf.stored import QUANT_METHODS
 from keelrl.toolkit.hf.weights import load_pretrained, pretrained_shapes
 from keelrl.toolkit.parallel.shards import Shard
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_COPIED_FILES = (
+    "generation_config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+)
 _LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -48,8 +59,16 @@ class Pretrained:
 
     @cached_property
     def hf_config(self) -> Any:
-        """The transformers config, with the overrides applied."""
-        return get_hf_config(self.name, trust_remote_code=self.trust_remote_code, **self.overrides)
+        """The transformers config, with the overrides applied, of the model as it is once dequantized."""
+        config = copy.deepcopy(self._stored_config)
+        vars(config).pop("quantization_config", None)
+        return config
+
+    @property
+    def quantization(self) -> str | None:
+        """The method by which the files are quantized, if they are."""
+        settings = getattr(self._stored_config, "quantization_config", None)
+        return str(settings.get("quant_method", "an unnamed method")) if settings else None
 
     @property
     def text_config(self) -> Any:
@@ -81,6 +100,15 @@ class Pretrained:
                 get_checkpoint_shard_files(self.name, str(index))
                 return index.parent
         raise ModelError(f"{self.name} has no weights in safetensors files. Pickled weights are never loaded.")
+
+    def stores(self, shapes: Mapping[str, tuple[int, ...]], base_model_prefix: str) -> bool:
+        """Say whether `load_pretrained` finds tensors of these names and shapes in the files."""
+        names = StoredNames(pretrained_shapes(self.folder()), base_model_prefix)
+        for name, shape in shapes.items():
+            found = names.place(Shard(name, shape, (0,) * len(shape), torch.empty(shape, device="meta")))
+            if found is None or names.shapes[found.name] != found.shape:
+                return False
+        return True
 
     def check_weights(self) -> None:
         """Fetch the weights. Refuse a stored LM head that the config's tie would silently replace."""
@@ -116,11 +144,15 @@ class Pretrained:
         config = copy.deepcopy(self.hf_config)
         config.dtype = config.get_text_config(decoder=True).dtype = dtype
         config.save_pretrained(folder)
-        if generation := self._file("generation_config.json"):
-            shutil.copyfile(generation, folder / generation.name)
+        for path in filter(None, map(self._file, _COPIED_FILES)):
+            shutil.copyfile(path, folder / path.name)
         if self.trust_remote_code:
             for module in self.folder().glob("*.py"):
                 shutil.copyfile(module, folder / module.name)
+
+    @cached_property
+    def _stored_config(self) -> Any:
+        return get_hf_config(self.name, trust_remote_code=self.trust_remote_code, **self.overrides)
 
     @property
     def _own_length_limit(self) -> int | None:
@@ -134,8 +166,11 @@ class Pretrained:
             return path and GenerationConfig.from_pretrained(path.parent)
 
     def _check(self) -> None:
-        if getattr(self.hf_config, "quantization_config", None):
-            raise ModelError(f"{self.name} is stored quantized. Training starts from unquantized weights.")
+        if self.quantization not in (None, *QUANT_METHODS):
+            raise ModelError(
+                f"{self.name} is stored quantized, by {self.quantization}. "
+                "Training starts from weights that are unquantized, block FP8 or MXFP4."
+            )
         if getattr(self.text_config, "vocab_size", None) is None:
             raise ModelError(f"{self.name} is a {self.hf_config.model_type} model, not a language model.")
         own = self._own_length_limit

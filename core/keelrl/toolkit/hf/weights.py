@@ -9,6 +9,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from keelrl.errors import ModelError
+from keelrl.layout import Box
+from keelrl.toolkit.hf.names import StoredNames
+from keelrl.toolkit.hf.stored import Plain, Stored, dequantizing
 from keelrl.toolkit.parallel.shards import Shard
 
 SINGLE_FILE = "model.safetensors"
@@ -21,30 +24,28 @@ def is_pretrained(folder: Path) -> bool:
 
 def pretrained_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """Return the shape of every stored tensor, reading only headers. Empty if the folder has no safetensors."""
-    return {name: tuple(file.get_slice(name).get_shape()) for name, file in _open_all(Path(folder)).items()}
+    return {name: tensor.shape for name, tensor in stored_tensors(Path(folder)).items()}
 
 
 def read_pretrained(folder: Path) -> dict[str, torch.Tensor]:
-    return {name: file.get_tensor(name) for name, file in _open_all(folder).items()}
+    return {name: tensor.read(Box.whole(tensor.shape)) for name, tensor in stored_tensors(folder).items()}
 
 
 @torch.no_grad()
 def load_pretrained(folder: Path, shards: Iterable[Shard], base_model_prefix: str = "") -> None:
-    """Fill each shard with its box of the stored tensor, which may be named with or without `base_model_prefix`."""
-    files = _open_all(Path(folder))
-    if not files:
+    """Fill each shard with its box of the stored tensor, under any name that `StoredNames` knows for it."""
+    tensors = stored_tensors(Path(folder))
+    if not tensors:
         raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {FILE_INDEX}. Pickled weights are never loaded.")
-    prefix = f"{base_model_prefix}." if base_model_prefix else ""
-    for shard in shards:
-        spellings = (shard.name, shard.name.removeprefix(prefix), prefix + shard.name)
-        name = next((name for name in spellings if name in files), None)
-        if name is None:
-            raise ModelError(f"{folder} has no tensor {shard.name}.")
-        stored = files[name].get_slice(name)
-        if tuple(stored.get_shape()) != tuple(shard.shape):
-            raise ModelError(f"{name} is {stored.get_shape()} in {folder}, but the model needs {list(shard.shape)}.")
+    names = StoredNames({name: tensor.shape for name, tensor in tensors.items()}, base_model_prefix)
+    for wanted in shards:
+        shard = names.place(wanted)
+        if shard is None:
+            raise ModelError(f"{folder} has no tensor {wanted.name}.")
+        if (shape := names.shapes[shard.name]) != tuple(shard.shape):
+            raise ModelError(f"{shard.name} is {list(shape)} in {folder}, but the model needs {list(shard.shape)}.")
         if shard.box.numel:
-            values = stored[shard.box.slices()] if shard.shape else files[name].get_tensor(name)
+            values = tensors[shard.name].read(shard.box)
             _require_unquantized(values, shard, folder)
             shard.data.copy_(values)
 
@@ -52,19 +53,20 @@ def load_pretrained(folder: Path, shards: Iterable[Shard], base_model_prefix: st
 def _require_unquantized(values: torch.Tensor, shard: Shard, folder: Path) -> None:
     plain = values.is_floating_point() and values.element_size() > 1
     if not plain and not shard.is_buffer and values.dtype != shard.data.dtype:
-        raise ModelError(f"{shard.name} is quantized ({values.dtype}) in {folder}. Training needs unquantized weights.")
+        raise ModelError(f"{shard.name} is quantized ({values.dtype}) in {folder}, with no scales that can be read.")
 
 
-def _open_all(folder: Path) -> dict[str, Any]:
-    """Return the open file that holds each tensor."""
-    files: dict[str, Any] = {}
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    """Open the folder's files. A quantized tensor has the name and the shape that it had before."""
+    plain: dict[str, Plain] = {}
     for file_name in _file_names(folder):
         try:
             file = safe_open(folder / file_name, "pt")
         except (OSError, SafetensorError) as error:
             raise ModelError(f"{folder / file_name} is missing or damaged: {error}") from error
-        files |= dict.fromkeys(file.keys(), file)
-    return files
+        plain |= {name: Plain(file, name) for name in file.keys()}  # noqa: SIM118
+    config = read_json(folder / "config.json", ModelError) if (folder / "config.json").is_file() else {}
+    return dequantizing(plain, config.get("quantization_config") or {})
 
 
 def _file_names(folder: Path) -> list[str]:

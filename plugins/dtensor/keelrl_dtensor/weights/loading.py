@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from keelrl import ModelError
 from keelrl.toolkit import checkpoint
@@ -23,7 +28,7 @@ def build_skeleton(pretrained: Pretrained) -> Any:
     """Return the model in float32 with its parameters on the meta device, and dropout off."""
     try:
         with compat.parameters_on_meta():
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(pretrained.hf_config), **_options(pretrained))
+            model = _auto_class(pretrained).from_config(copy.deepcopy(pretrained.hf_config), **_options(pretrained))
     except (ValueError, ImportError) as error:
         reason = str(error).partition("\n")[0]
         raise ModelError(f"{pretrained.name} cannot be built as a causal language model: {reason}") from error
@@ -44,11 +49,11 @@ def load_weights(
     pretrained: Pretrained, shards: Sequence[Shard], parts: dict[str, list[SavedPart]], prefix: str, sharded: bool
 ) -> None:
     """Fill `shards` from the model's files."""
-    folder = pretrained.folder()
-    stored = {name.removeprefix(f"{prefix}."): shape for name, shape in checkpoint.pretrained_shapes(folder).items()}
-    if all(stored.get(part.name.removeprefix(f"{prefix}.")) == part.shape for each in parts.values() for part in each):
-        checkpoint.load_pretrained(folder, shards, prefix)
+    if pretrained.stores({part.name: part.shape for each in parts.values() for part in each}, prefix):
+        checkpoint.load_pretrained(pretrained.folder(), shards, prefix)
         return
+    if pretrained.quantization:  # transformers would read the codes without their scales.
+        raise ModelError(f"{pretrained.name} is quantized, and lacks tensors or scales under the model's own names.")
     if sharded:
         LOGGER.warning("The files of %s need converting, so each rank reads the whole model once.", pretrained.name)
     tensors = stored_tensors(_load_whole(pretrained))
@@ -64,7 +69,7 @@ def load_weights(
 
 def _load_whole(pretrained: Pretrained) -> nn.Module:
     model: nn.Module
-    model, found = AutoModelForCausalLM.from_pretrained(
+    model, found = _auto_class(pretrained).from_pretrained(
         pretrained.name,
         config=copy.deepcopy(pretrained.hf_config),
         use_safetensors=True,
@@ -77,6 +82,13 @@ def _load_whole(pretrained: Pretrained) -> nn.Module:
         more = f" and {len(lacking) - 3} more" if len(lacking) > 3 else ""
         raise ModelError(f"{pretrained.name} has no weights of the right shape for {', '.join(lacking[:3])}{more}.")
     return model
+
+
+def _auto_class(pretrained: Pretrained) -> Any:
+    """A multimodal wrapper that has no class for text alone is built whole. Its towers never run."""
+    kind = type(pretrained.hf_config)
+    wrapper = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if wrapper else AutoModelForCausalLM
 
 
 def _options(pretrained: Pretrained) -> dict[str, Any]:

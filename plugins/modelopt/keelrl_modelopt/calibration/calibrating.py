@@ -32,7 +32,7 @@ def load_whole(pretrained: Pretrained, dtype: torch.dtype, weights_path: Path | 
     """Load a plain transformers model into host memory, with the weights of a checkpoint if one is given."""
     options = {"config": copy.deepcopy(pretrained.hf_config), "dtype": dtype, "output_loading_info": True}
     try:
-        if weights_path is None:
+        if weights_path is None and not pretrained.quantization:
             model, found = AutoModelForCausalLM.from_pretrained(
                 pretrained.folder(), use_safetensors=True, trust_remote_code=pretrained.trust_remote_code, **options
             )
@@ -41,7 +41,7 @@ def load_whole(pretrained: Pretrained, dtype: torch.dtype, weights_path: Path | 
                 blank = AutoModelForCausalLM.from_config(
                     copy.deepcopy(pretrained.hf_config), trust_remote_code=pretrained.trust_remote_code
                 )
-            weights = checkpoint.read_weights(weights_path)
+            weights = checkpoint.read_weights(weights_path or pretrained.folder())
             model, found = type(blank).from_pretrained(None, state_dict=weights, **options)
     except (OSError, RuntimeError, ValueError) as error:
         raise ModelError(f"Cannot load {weights_path or pretrained.name}: {one_line(error)}") from error

@@ -1,0 +1,112 @@
+"""The tensors of a model's files, of which a box can be read alone. Quantized ones are dequantized as they are read."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import attrs
+import torch
+from torch import Tensor
+
+from keelrl.errors import ModelError
+from keelrl.layout import Box
+
+QUANT_METHODS = ("fp8", "mxfp4")
+"""The formats that can be read, as a config's `quantization_config` names them."""
+
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FP4_GROUP = 32
+
+
+class Stored(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, box: Box) -> Tensor: ...
+
+
+@attrs.frozen
+class Plain:
+    file: Any
+    name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.file.get_slice(self.name).get_shape())
+
+    def read(self, box: Box) -> Tensor:
+        values: Tensor = self.file.get_slice(self.name)[box.slices()] if box.size else self.file.get_tensor(self.name)
+        return values
+
+
+@attrs.frozen
+class BlockFp8:
+    """A matrix, or a stack of them, with a scale for each block. The last blocks may be cut short."""
+
+    values: Plain
+    scales: Plain
+    block: tuple[int, int] | None
+    """None if each matrix has one scale."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def read(self, box: Box) -> Tensor:
+        block = (*[1] * (len(self.shape) - 2), *(self.block or self.shape[-2:]))
+        grid = tuple(-(-length // size) for length, size in zip(self.shape, block, strict=True))
+        scales = _as_scales(self.scales.read(Box.whole(self.scales.shape)))
+        if scales.squeeze().shape != torch.empty(grid, device="meta").squeeze().shape:
+            raise ModelError(f"{self.scales.name} is {list(scales.shape)}, but its blocks need {list(grid)}.")
+        scales = scales.view(grid)
+        for dim, (start, length) in enumerate(zip(box.offset, box.size, strict=True)):
+            scales = scales.index_select(dim, torch.arange(start, start + length) // block[dim])
+        return self.values.read(box).float().mul_(scales)
+
+
+@attrs.frozen
+class Mxfp4:
+    """Experts' weights `[experts, in, out]`, stored as `[experts, out, groups, 16]` bytes with a scale a group."""
+
+    blocks: Plain
+    scales: Plain
+
+    def __attrs_post_init__(self) -> None:
+        if len(self.scales.shape) != 3 or self.blocks.shape != (*self.scales.shape, _FP4_GROUP // 2):
+            shapes = f"{list(self.blocks.shape)} and its scales are {list(self.scales.shape)}"
+            raise ModelError(f"{self.blocks.name} is not MXFP4: it is {shapes}.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        experts, outputs, groups = self.scales.shape
+        return experts, groups * _FP4_GROUP, outputs
+
+    def read(self, box: Box) -> Tensor:
+        (expert, start, output), (experts, length, outputs) = box.offset, box.size
+        first, skipped = divmod(start, _FP4_GROUP)
+        groups = Box((expert, output, first), (experts, outputs, -(-(skipped + length) // _FP4_GROUP)))
+        codes = self.blocks.read(Box((*groups.offset, 0), (*groups.size, _FP4_GROUP // 2)))
+        numbers = torch.tensor([*_FP4_MAGNITUDES, *(-magnitude for magnitude in _FP4_MAGNITUDES)])
+        pairs = torch.cartesian_prod(numbers, numbers).flip(1)  # A byte's low half comes first.
+        values = pairs[codes.int()].flatten(3).mul_(_as_scales(self.scales.read(groups))[..., None])
+        return values.flatten(2)[:, :, skipped : skipped + length].mT
+
+
+def dequantizing(plain: Mapping[str, Plain], quantization: Mapping[str, Any]) -> dict[str, Stored]:
+    """Put one tensor in the place of each pair of codes and scales. `quantization` is the config's entry."""
+    method, block = quantization.get("quant_method"), quantization.get("weight_block_size", (128, 128))
+    tensors: dict[str, Stored] = dict(plain)
+    for name, tensor in plain.items():
+        if method == "fp8" and name.endswith("_scale_inv") and (base := name.removesuffix("_scale_inv")) in plain:
+            tensors[base] = BlockFp8(plain[base], tensor, block)
+            del tensors[name]
+        elif method == "fp8" and name.endswith("activation_scale"):
+            del tensors[name]
+        elif method == "mxfp4" and name.endswith("_scales") and (blocks := name.replace("_scales", "_blocks")) in plain:
+            tensors[name.removesuffix("_scales")] = Mxfp4(plain[blocks], tensor)
+            del tensors[name], tensors[blocks]
+    return tensors
+
+
+def _as_scales(stored: Tensor) -> Tensor:
+    """A scale of one byte is an exponent."""
+    return (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
