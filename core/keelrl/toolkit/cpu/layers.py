@@ -1,27 +1,20 @@
 """On a CPU, have a model's linear layers use the toolkit's faster route."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 
 from torch import Tensor, nn
 
 from keelrl.toolkit.cpu.matmul import linear
 from keelrl.toolkit.cpu.tuning import tunes_for_cpu
+from keelrl.toolkit.modules import shadowing
 
 
-@contextmanager
-def tuned_linears(model: nn.Module) -> Iterator[None]:
+def tuned_linears(model: nn.Module) -> AbstractContextManager[None]:
     """Only for the length of a pass, so that model transforms meet ordinary layers."""
     modules = model.modules() if tunes_for_cpu() else ()
     plain = [module for module in modules if type(module) is nn.Linear and "forward" not in vars(module)]
-    for layer in plain:
-        vars(layer)["forward"] = partial(_forward, layer)
-    try:
-        yield
-    finally:
-        for layer in plain:
-            del vars(layer)["forward"]
+    return shadowing((layer, "forward", partial(_forward, layer)) for layer in plain)
 
 
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:

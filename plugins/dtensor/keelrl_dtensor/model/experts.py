@@ -4,13 +4,15 @@ In transformers 5.17 to 5.23 they run `grouped_mm` in the type of their weights,
 GPU only bfloat16 has a fused kernel: float32 loops over the experts, after a host sync.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from keelrl.toolkit.modules import shadowing
 
 _ALIGNMENT = 8  # `grouped_mm` needs rows of a multiple of 16 bytes.
 
@@ -21,17 +23,14 @@ def follow_autocast(model: nn.Module) -> None:
         vars(experts)["forward"] = partial(_forward, experts, experts.forward)
 
 
-@contextmanager
-def experts_cast(model: nn.Module) -> Iterator[None]:
+def experts_cast(model: nn.Module) -> AbstractContextManager[None]:
     """Under autocast, cast the weights once for all calls in the block. Gradients flow back to the parameters."""
-    with ExitStack() as undo:
-        for experts in filter(_is_fused, model.modules()):
-            for name, weight in experts.named_parameters(recurse=False):
-                if name not in vars(experts) and _should_cast(weight):
-                    # An instance attribute hides the parameter from `forward`, but not from `parameters()`.
-                    vars(experts)[name] = weight.to(torch.get_autocast_dtype(weight.device.type))
-                    undo.callback(vars(experts).pop, name)
-        yield
+    return shadowing(
+        (experts, name, weight.to(torch.get_autocast_dtype(weight.device.type)))
+        for experts in filter(_is_fused, model.modules())
+        for name, weight in experts.named_parameters(recurse=False)
+        if name not in vars(experts) and _should_cast(weight)
+    )
 
 
 def _forward(experts: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

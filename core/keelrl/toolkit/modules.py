@@ -1,0 +1,18 @@
+"""Change what a torch module computes with, for a while."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+__all__ = ["shadowing"]
+
+
+@contextmanager
+def shadowing(replacements: Iterable[tuple[nn.Module, str, object]]) -> Iterator[None]:
+    """Hide each module's method or parameter of that name behind a value. `parameters()` still finds the real one."""
+    with ExitStack() as undo:
+        for module, name, value in replacements:
+            vars(module)[name] = value
+            undo.callback(vars(module).pop, name)
+        yield
