@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from keelrl.toolkit.attention import tree, varlen
+from keelrl.toolkit.attention import padded, tree, varlen
 from keelrl.toolkit.attention.tree import AttentionOptions, Reach, TreeAttention
 from keelrl.toolkit.generation.decoding import TreeDecoder
 from keelrl.toolkit.packing.pack import Branch, Pack
@@ -81,12 +81,17 @@ def options_of(seed, sinks):
     )
 
 
-@pytest.fixture(params=["batched", "batched again in backward", "varlen", "varlen again in backward", "by node"])
+@pytest.fixture(
+    params=["batched", "in blocks", "batched again in backward", "varlen", "varlen again in backward", "by node"]
+)
 def route(request, monkeypatch):
     monkeypatch.setattr(varlen, "fused_kernel", lambda *_: varlen_on_cpu if "varlen" in request.param else None)
     monkeypatch.setattr(tree, "tunes_for_cpu", lambda: request.param == "by node")
     monkeypatch.setattr(tree, "_TOKENS_PER_CALL", 0)
-    monkeypatch.setattr(tree, "_KEY_COPIES_KEPT", 0 if "again" in request.param else 1000)
+    monkeypatch.setattr(tree, "_KEY_COPIES_KEPT", 1 if "again" in request.param else 1000)
+    if "blocks" in request.param:
+        monkeypatch.setattr(padded, "_QUERIES_WITH_SCORES", 3)
+        monkeypatch.setattr(padded, "_QUERIES_WITH_MASK", 5)
 
 
 @pytest.mark.parametrize("seed", range(28))
@@ -113,9 +118,9 @@ def test_memory_does_not_grow_with_the_branches_times_their_prefix(kernel, tuned
     monkeypatch.setattr(tree, "tunes_for_cpu", lambda: tuned)
     pack = Pack.of([np.append(np.arange(400), last) for last in range(40)])
     parts, kept = [torch.randn(len(pack), 2, 8, requires_grad=True) for _ in range(3)], []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.numel()) or each, lambda each: each):
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
         TreeAttention(pack, CPU)(*parts, AttentionOptions())
-    assert 0 < sum(kept) <= 5 * parts[0].numel()
+    assert 0 < sum({each.data_ptr(): each.numel() for each in kept}.values()) <= 5 * parts[0].numel()
 
 
 def test_the_gradients_of_many_copies_add_up_in_float32():

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention.varlen import varlen_attn
 
 from keelrl.device import is_accelerator
-from keelrl.toolkit.packing.pack import Pack
+from keelrl.toolkit.packing.pack import Branch, Pack
 
 LOGGER = logging.getLogger(__name__)
 
@@ -42,8 +42,10 @@ class _CopyRows(torch.autograd.Function):
 class VarlenBatch:
     """The queries are the pack as it lies, a branch's own tokens to a sequence. Its keys are the branch's whole row."""
 
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        branches = pack.growing_branches()
+    def __init__(self, pack: Pack, device: torch.device, branches: Sequence[Branch] | None = None) -> None:
+        """`branches` are neighbours among the pack's growing ones: by default, all."""
+        branches = branches or pack.growing_branches()
+        self._queries = slice(int(branches[0].path[branches[0].shared]), int(branches[-1].path[-1]) + 1)
         keys = [len(branch.path) for branch in branches]
         queries = [len(branch.path) - branch.shared for branch in branches]
         paths = np.concatenate([branch.path for branch in branches])
@@ -60,7 +62,7 @@ class VarlenBatch:
             options["enable_gqa"] = True
         else:
             key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-        output: Tensor = kernel(query.contiguous(), key, value, *self._starts, *self._longest, **options)
+        output: Tensor = kernel(query[self._queries].contiguous(), key, value, *self._starts, *self._longest, **options)
         return output
 
 

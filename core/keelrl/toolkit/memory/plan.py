@@ -182,14 +182,15 @@ class MemoryPlan:
         """Estimate what a training pass needs beside the weights, their gradients and the moments."""
         sizes, footprint, parallel = self.sizes, self.footprint, self.config.parallel
         tokens, key_bytes = load.tokens + load.prefix, sizes.key_width * footprint.value_bytes / parallel.tensor
-        layer = tokens * self._layer_bytes + min(load.keys, _KEY_COPIES * tokens) * key_bytes
+        copies = min(load.keys, _KEY_COPIES * tokens) * key_bytes
+        layer = tokens * self._layer_bytes + copies
         if recompute:
             kept = sizes.layers * tokens * sizes.hidden * footprint.residual_bytes + layer
         else:
             kept = sizes.layers * layer
         # A prefix keeps its keys in every layer, with their gradients in float32.
         kept += sizes.layers * load.prefix * key_bytes * (1 + 4 / footprint.value_bytes)
-        gradients = layer / 2 + tokens * sizes.hidden * 16
+        gradients = layer / 2 + 2 * copies + tokens * sizes.hidden * 16
         logits = min(load.tokens * sizes.vocabulary, self.logits_per_chunk) * _BYTES_PER_LOGIT / parallel.tensor
         fixed = footprint.workspace + (0 if recompute else footprint.casts)
         return int((kept + gradients) / parallel.context + logits + fixed)
