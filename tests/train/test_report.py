@@ -1,18 +1,18 @@
 import json
 import math
-import random
 import re
 from html.parser import HTMLParser
 
+import numpy
 import pytest
 
 from keelrl import KeelError
-from keelrl_train.report.charts import Axis
 from keelrl_train.report.command import report
 from keelrl_train.report.runs import load_runs
 from keelrl_train.run.journal import Journal
 
 HOSTILE = '</pre><script>alert(1)</script><img src="x" onerror=alert(1)> {{ 7 * 7 }} &amp;'
+COLOURS = {"#2f7de1": "run0", "#e8710a": "run1"}
 
 
 def write_run(folder, steps, samples=(), config=None):
@@ -47,16 +47,23 @@ class Page(HTMLParser):
 def plotted(chart):
     """Read each line's steps and values back from its pixels and the axes' labels, as a person would."""
 
-    def scale(axis):
-        ticks = re.findall(rf'<text class="{axis}"[^>]*? {axis}="([\d.]+)"[^>]*>([^<]+)<', chart)
-        (first, low), (last, high) = (
-            (float(pixel), float(label.replace(",", ""))) for pixel, label in (ticks[0], ticks[-1])
+    def scale(pattern):
+        ticks = re.findall(pattern, chart, re.DOTALL)
+        pixels, labels = zip(
+            *((float(pixel), float(label.replace("\u2212", "-"))) for pixel, label in ticks), strict=True
         )
-        return lambda pixel: low + (float(pixel) - first) / (last - first) * (high - low)
+        return numpy.poly1d(numpy.polyfit(pixels, labels, 1))
 
-    step, value = scale("x"), scale("y")
-    lines = re.findall(r'<g class="([^"]+)">\s*<polyline points="([^"]+)"', chart)
-    return {kind: {round(step(x)): value(y) for x, y in re.findall(r"(\S+),(\S+)", points)} for kind, points in lines}
+    step = scale(r'id="xtick.*?<text[^>]*? x="([\d.]+)"[^>]*>([^<]+)<')
+    value = scale(r'id="ytick.*?<path d="M [\d.]+ ([\d.]+).*?<text[^>]*>([^<]+)<')
+    lines = {}
+    for points, style in re.findall(r'<path d="([^"]+)" clip-path="[^"]+" style="([^"]+)"', chart):
+        if (colour := re.search(r"#\w+", style)[0]) in COLOURS:
+            kind = " held-out" if "dash" in style else " raw" if "opacity" in style else ""
+            lines[COLOURS[colour] + kind] = {
+                round(step(float(x)), 2): value(float(y)) for x, y in re.findall(r"(\S+) ([\d.]+) *\n", points)
+            }
+    return lines
 
 
 def test_runs_are_overlaid_with_their_values_and_the_settings_that_differ(tmp_path):
@@ -66,8 +73,8 @@ def test_runs_are_overlaid_with_their_values_and_the_settings_that_differ(tmp_pa
     report([first, second / "metrics.jsonl", first], tmp_path / "new/page.html")
     page = Page(tmp_path / "new/page.html")
     assert plotted(page.chart("Reward")) == {
-        "run0 plain": pytest.approx({1: 0.2, 2: 0.6}, abs=0.002),
-        "run1 plain": pytest.approx({1: -0.3, 4: 0.9}, abs=0.002),
+        "run0": pytest.approx({1: 0.2, 2: 0.6}, abs=0.002),
+        "run1": pytest.approx({1: -0.3, 4: 0.9}, abs=0.002),
         "run0 held-out": pytest.approx({0: 0.1, 2: 0.7}, abs=0.002),
     }
     for expected in ("a/run", "b/run", "0.1 → 0.7", "policy.optimizer.lr"):
@@ -83,7 +90,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
     page = Page(tmp_path / "report.html")
     lines = plotted(page.chart("Loss"))
     assert max(lines["run0 raw"].values()) == pytest.approx(50, abs=0.1)
-    assert max(lines["run0 plain"].values()) < 1.1
+    assert max(lines["run0"].values()) < 1.1
     assert len(page.source) < 30_000
 
 
@@ -94,8 +101,9 @@ def test_time_is_split_into_phases(tmp_path, step_seconds, other, overlap):
     metrics = {"step_seconds": step_seconds, "seconds/generate": 3.0, "seconds/train": 1.0}
     report([write_run(tmp_path / "run", {1: metrics, 2: metrics})])
     page = Page(tmp_path / "run/report.html")
-    heights = {bar["class"]: float(bar["height"]) for tag, bar in page.elements if tag == "rect"}
-    assert heights["phase0"] == pytest.approx(3 * heights["phase1"], rel=0.01)
+    layers = re.findall(r'<path (?:id="\w+" )?d="([^"]+)z', page.chart("Seconds"))[-3:]
+    generate, train, _ = (numpy.ptp([float(y) for y in re.findall(r"(\S+) *\n", layer)]) for layer in layers)
+    assert generate == pytest.approx(3 * train, rel=0.01)
     assert all(label in page.text for label in ("generate 3.00 s", "train 1.00 s", other))
     assert ("phases overlap" in page.text) == overlap
 
@@ -117,7 +125,7 @@ def test_text_stays_text_and_the_page_needs_nothing_else(tmp_path, capsys):
     page = Page(folder / "report.html")
     assert not {tag for tag, _ in page.elements} & {"script", "img", "link", "iframe", "a"}
     assert not {name for _, attributes in page.elements for name in attributes} & {"src", "href", "onerror"}
-    assert not re.search(r"url\(|@import|https?:", page.source)
+    assert not re.search(r"url\([^#]|href=.[^#]|@import|https?:", page.source)
     assert f"user: {HOSTILE}" in page.text
     assert r"\x1b[2J\u202e\ud83dxx" in page.text
     assert f"characters left out]\n{'x' * (2000 - len(HOSTILE))}{HOSTILE}" in page.text
@@ -149,12 +157,7 @@ def test_bad_input_is_refused(tmp_path, content, folder, output, message):
     assert (tmp_path / "run/metrics.jsonl").read_text() == content
 
 
-def test_an_axis_covers_any_values_with_distinct_and_true_labels():
-    rng = random.Random(0)
-    for _ in range(500):
-        low = rng.choice([0, 1, -1, rng.uniform(-1, 1) * 10 ** rng.randint(-60, 60)])
-        high = low + rng.choice([0, rng.random() * 10 ** rng.randint(-60, 60), abs(low) * 10 ** rng.randint(-12, 0)])
-        axis = Axis.over([low, high], 0, 100)
-        assert 0 <= axis.pixel(low) <= axis.pixel(high) <= 100
-        assert 2 <= len(axis.ticks) == len({label for _, label in axis.ticks}) <= 8
-        assert all(abs(axis.pixel(float(label.replace(",", ""))) - pixel) < 0.2 for pixel, label in axis.ticks)
+@pytest.mark.parametrize("values", [[0.0], [1e-60, 1e-60], [-9e99, 9e99], [1.0, 1 + 1e-15]])
+def test_any_values_can_be_drawn(tmp_path, values):
+    report([write_run(tmp_path / "run", {step: {"loss": value} for step, value in enumerate(values)})])
+    assert "#2f7de1" in Page(tmp_path / "run/report.html").chart("Loss")

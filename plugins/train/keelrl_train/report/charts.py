@@ -1,150 +1,78 @@
-"""The geometry of the charts: numbers in, SVG coordinates out. The template draws them."""
+"""Draw curves with matplotlib, as the inside of an SVG element. It is given numbers only, never a user's text."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
-from statistics import fmean
-from typing import Self, TypeVar
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
-import attrs
+import matplotlib.style
+import numpy
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from keelrl_train.report.runs import Curve
 
-T = TypeVar("T")
-Point = tuple[float, float]
-
-LEFT, RIGHT, TOP, BOTTOM = 58, 14, 10, 24
-MAX_POINTS = 300
-MAX_BARS = 100
+RUN_COLOURS = ("#2f7de1", "#e8710a", "#12a37f", "#cc5fa7", "#8a63d2", "#c9a400", "#d64545", "#7b8794")
 SMOOTH_FROM = 20
 """A curve of this many points is drawn faintly, under its moving average."""
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "keelrl",
+    "font.size": 10.5,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#80889833",
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
+    **{f"{axis}tick.major.size": 0 for axis in "xy"},
+}
 
 
-@attrs.frozen
-class Axis:
-    """Maps the values from `low` to `high` onto the pixels from `start` to `end`."""
-
-    low: float
-    high: float
-    interval: float
-    start: float
-    end: float
-
-    @classmethod
-    def over(cls, values: Sequence[float], start: float, end: float, whole: bool = False) -> Self:
-        low, high = min(values), max(values)
-        if high - low <= 1e-9 * max(abs(low), abs(high), 1e-50):
-            margin = 1 if whole else abs(low) / 10 if abs(low) > 1e-50 else 1
-            low, high = low - margin, high + margin
-        unit = 10.0 ** math.floor(math.log10((high - low) / 5))
-        interval = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= (high - low) / 5)
-        if whole:
-            return cls(low, high, max(interval, 1), start, end)
-        return cls(math.floor(low / interval) * interval, math.ceil(high / interval) * interval, interval, start, end)
-
-    def pixel(self, value: float) -> float:
-        return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
-
-    @property
-    def ticks(self) -> list[tuple[float, str]]:
-        first, last = math.ceil(self.low / self.interval - 1e-6), math.floor(self.high / self.interval + 1e-6)
-        values = (index * self.interval for index in range(first, last + 1))
-        return [(self.pixel(value), self._label(value)) for value in values]
-
-    def _label(self, value: float) -> str:
-        size, last_digit = max(abs(self.low), abs(self.high)), math.floor(math.log10(self.interval))
-        if 1e-3 <= size < 1e6:
-            return f"{value:,.{max(0, -last_digit)}f}"
-        return f"{value:.{max(0, math.floor(math.log10(abs(value))) - last_digit)}e}" if value else "0"
+def line_chart(curves: Sequence[tuple[int, Curve, bool]], steps: tuple[int, int], size: tuple[int, int]) -> str:
+    """Draw each curve, given with the number of its run and whether it is held out."""
+    with _drawing(size) as (axes, svg):
+        for run, curve, is_held_out in curves:
+            x, y, colour = list(curve), numpy.array(list(curve.values())), RUN_COLOURS[run % len(RUN_COLOURS)]
+            if is_held_out:
+                axes.plot(x, y, "o:" if len(x) <= 100 else ":", color=colour, markerfacecolor="none")
+            elif len(x) < SMOOTH_FROM:
+                axes.plot(x, y, "-" if len(x) > 1 else "o", color=colour, linewidth=2)
+            else:
+                axes.plot(x, y, color=colour, linewidth=1, alpha=0.3)
+                # A tenth of the run, centred, so that the curve does not lag.
+                reach, centres = len(x) // 20, range(0, len(x), 1 + len(x) // 300)
+                means = [y[max(0, centre - reach) : centre + reach + 1].mean() for centre in centres]
+                axes.plot(x[:: centres.step], means, color=colour, linewidth=2)
+        axes.update_datalim([(step, 0) for step in steps], updatey=False)
+    return _inside(svg)
 
 
-@attrs.frozen
-class Series:
-    """One curve to draw, in the colour of the run with the number `run`."""
-
-    run: int
-    curve: Curve
-    held_out: bool = False
-
-
-@attrs.frozen
-class Line:
-    run: int
-    style: str
-    points: str
-    dots: Sequence[tuple[float, float, int, float]] = ()
-    """Pixels, step and value of the points that are marked."""
+def stacked_chart(
+    phases: Mapping[str, Curve], colours: Sequence[str], steps: Sequence[int], size: tuple[int, int]
+) -> str:
+    """Stack the phases of each step, or their means over each few steps."""
+    groups = numpy.array_split(steps, min(len(steps), 100))
+    edges = [group[0] - 0.5 for group in groups] + [steps[-1] + 0.5]
+    layers = [[numpy.mean([curve.get(step, 0.0) for step in group]) for group in groups] for curve in phases.values()]
+    with _drawing(size) as (axes, svg):
+        axes.stackplot(edges, [layer + layer[-1:] for layer in layers], colors=colours, step="post", linewidth=0)
+    return _inside(svg)
 
 
-@attrs.frozen
-class Bar:
-    phase: int
-    x: float
-    y: float
-    width: float
-    height: float
+@contextmanager
+def _drawing(size: tuple[int, int]) -> Iterator[tuple[Axes, io.StringIO]]:
+    (width, height), svg = size, io.StringIO()
+    with matplotlib.style.context(["default", _STYLE]):
+        figure = Figure((width / 72, height / 72))
+        axes = figure.add_axes((58 / width, 22 / height, 1 - 66 / width, 1 - 38 / height), xmargin=0.02)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        yield axes, svg
+        figure.savefig(
+            svg, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
 
 
-@attrs.frozen
-class Chart:
-    width: int
-    height: int
-    x: Axis
-    y: Axis
-    lines: Sequence[Line] = ()
-    bars: Sequence[Bar] = ()
-
-
-def line_chart(all_series: Sequence[Series], steps: tuple[int, int], width: int, height: int) -> Chart:
-    x = Axis.over(steps, LEFT, width - RIGHT, whole=True)
-    y = Axis.over([value for series in all_series for value in series.curve.values()], height - BOTTOM, TOP)
-
-    def path(points: Iterable[Point]) -> str:
-        return " ".join(f"{x.pixel(step)},{y.pixel(value)}" for step, value in points)
-
-    lines = []
-    for series in all_series:
-        points = list(series.curve.items())
-        if series.held_out or len(points) < SMOOTH_FROM:
-            marked = points if len(points) <= (MAX_BARS if series.held_out else 1) else []
-            dots = [(x.pixel(step), y.pixel(value), step, value) for step, value in marked]
-            lines.append(Line(series.run, "held-out" if series.held_out else "plain", path(_envelope(points)), dots))
-        else:
-            lines.insert(0, Line(series.run, "raw", path(_envelope(points))))
-            lines.append(Line(series.run, "plain", path(_moving_average(points))))
-    return Chart(width, height, x, y, lines=lines)
-
-
-def stacked_chart(phases: Mapping[int, Curve], steps: Sequence[int], width: int, height: int) -> Chart:
-    """Draw a bar for each step, or for the mean of each few, with a layer for each numbered phase."""
-    groups = _groups(steps, MAX_BARS)
-    stacks = [[fmean(curve.get(step, 0.0) for step in group) for curve in phases.values()] for group in groups]
-    x = Axis.over([steps[0] - 0.5, steps[-1] + 0.5], LEFT, width - RIGHT, whole=True)
-    y = Axis.over([0, *map(sum, stacks)], height - BOTTOM, TOP)
-    bars = []
-    for group, stack in zip(groups, stacks, strict=True):
-        left, right = x.pixel(group[0] - 0.5), x.pixel(group[-1] + 0.5)
-        gap = (right - left) / 12
-        for phase, seconds, top in zip(phases, stack, accumulate(stack), strict=True):
-            if (tall := y.pixel(top - seconds) - y.pixel(top)) > 0:
-                bars.append(Bar(phase, round(left + gap, 1), y.pixel(top), round(10 * gap, 1), round(tall, 1)))
-    return Chart(width, height, x, y, bars=bars)
-
-
-def _groups(items: Sequence[T], limit: int) -> list[Sequence[T]]:
-    size = math.ceil(len(items) / limit)
-    return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-def _envelope(points: Sequence[Point]) -> list[Point]:
-    """Thin out a long curve to each stretch's lowest and highest point, so that no spike is lost."""
-    ends = (pick(group, key=lambda point: point[1]) for group in _groups(points, MAX_POINTS) for pick in (min, max))
-    return sorted(set(ends))
-
-
-def _moving_average(points: Sequence[Point]) -> list[Point]:
-    """Average over a tenth of the run, centred, so that the curve does not lag."""
-    means = [(fmean(step for step, _ in group), fmean(v for _, v in group)) for group in _groups(points, MAX_POINTS)]
-    reach = max(1, len(means) // 20)
-    windows = (means[max(0, index - reach) : index + reach + 1] for index in range(len(means)))
-    return [(step, fmean(value for _, value in window)) for (step, _), window in zip(means, windows, strict=True)]
+def _inside(svg: io.StringIO) -> str:
+    return svg.getvalue().partition("<svg")[2].partition(">")[2].rpartition("</svg>")[0]

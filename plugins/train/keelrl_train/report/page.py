@@ -3,14 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from itertools import cycle
 from typing import Any
 
-import attrs
 import jinja2
 from markupsafe import Markup
 
-from keelrl_train.report.charts import Chart, Series, line_chart, stacked_chart
-from keelrl_train.report.runs import Curve, Run
+from keelrl_train.report.charts import RUN_COLOURS, line_chart, stacked_chart
+from keelrl_train.report.runs import Run
 from keelrl_train.run.display import as_text
 
 MAX_TEXT = 4000
@@ -27,23 +27,8 @@ _TITLES = {
     "lr": "Learning rate",
     "mfu": "MFU",
 }
-_LARGE, _SMALL, _WIDE = (560, 230), (360, 160), (1160, 150)
-
-
-@attrs.frozen
-class Panel:
-    title: str
-    chart: Chart
-    has_held_out: bool
-
-
-@attrs.frozen
-class Timing:
-    run: int
-    chart: Chart
-    phases: Sequence[tuple[int, str, float]]
-    """The number, name and mean seconds of each."""
-    overlaps: bool
+_SIZES = {"large": (560, 230), "small": (360, 160), "wide": (1160, 150)}
+_PHASE_COLOURS = ("#5b8fb9", "#e9b44c", "#5fb49c", "#b388c9", "#e08074", "#a3b859")
 
 
 def render_page(runs: Sequence[Run]) -> str:
@@ -63,12 +48,14 @@ def render_page(runs: Sequence[Run]) -> str:
     environment.filters |= {"number": _number, "clip": _clip}
     return environment.get_template("page.html").render(
         runs=runs,
+        colours=RUN_COLOURS,
+        sizes=_SIZES,
         summaries=[_summary(run) for run in runs],
         differences=_differences(runs),
-        large=[_panel(runs, name, _LARGE) for name in main[:2]],
-        small=[_panel(runs, name, _SMALL) for name in main[2:]],
-        others=[_panel(runs, name, _SMALL) for name in others],
-        timings=_timings(runs),
+        large=[_panel(runs, name, "large") for name in main[:2]],
+        small=[_panel(runs, name, "small") for name in main[2:]],
+        others=[_panel(runs, name, "small") for name in others],
+        timings={number: _timing(run, runs) for number, run in enumerate(runs) if "step_seconds" in run.curves},
     )
 
 
@@ -77,16 +64,17 @@ def _metric_names(runs: Sequence[Run]) -> list[str]:
     return sorted({key.removeprefix("eval_") for run in runs for key in run.curves if not key.startswith("seconds/")})
 
 
-def _panel(runs: Sequence[Run], name: str, size: tuple[int, int]) -> Panel:
-    series = [
-        Series(number, run.curves[key], held_out=key != name)
+def _panel(runs: Sequence[Run], name: str, size: str) -> tuple[str, Markup, bool]:
+    """Return a metric's title and chart, and whether that has held-out points."""
+    curves = [
+        (number, run.curves[key], key != name)
         for key in (name, f"eval_{name}")
         for number, run in enumerate(runs)
         if key in run.curves
     ]
     first = min(min(curve) for run in runs for curve in run.curves.values())
-    chart = line_chart(series, (first, max(run.last_step for run in runs)), *size)
-    return Panel(_TITLES.get(name, name), chart, any(one.held_out for one in series))
+    chart = line_chart(curves, (first, max(run.last_step for run in runs)), _SIZES[size])
+    return _TITLES.get(name, name), Markup(chart), curves[-1][2]
 
 
 def _summary(run: Run) -> dict[str, str]:
@@ -114,20 +102,16 @@ def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
     return {key: row for key, row in values.items() if len(set(row)) > 1}
 
 
-def _timings(runs: Sequence[Run]) -> list[Timing]:
-    names = list(dict.fromkeys(key for run in runs for key in run.curves if key.startswith("seconds/")))
-    return [_timing(number, run, names) for number, run in enumerate(runs) if "step_seconds" in run.curves]
-
-
-def _timing(number: int, run: Run, names: Sequence[str]) -> Timing:
-    whole = run.curves["step_seconds"]
-    phases: dict[int, Curve] = {index: run.curves[name] for index, name in enumerate(names) if name in run.curves}
+def _timing(run: Run, runs: Sequence[Run]) -> tuple[Markup, list[tuple[str, str, float]], bool]:
+    """Return a run's chart of seconds, each phase's name, colour and mean, and whether phases overlap."""
+    names = dict.fromkeys(key for one in runs for key in one.curves if key.startswith("seconds/"))
+    colours = dict(zip(names, cycle(_PHASE_COLOURS))) | {"other": "#b4bcc8"}
+    whole, phases = run.curves["step_seconds"], {name: run.curves[name] for name in names if name in run.curves}
     rest = {step: seconds - sum(curve.get(step, 0.0) for curve in phases.values()) for step, seconds in whole.items()}
-    phases[-1] = {step: max(0.0, seconds) for step, seconds in rest.items()}
-    labels = {index: name.removeprefix("seconds/") for index, name in enumerate(names)} | {-1: "other"}
-    means = [(index, labels[index], sum(curve.values()) / len(whole)) for index, curve in phases.items()]
-    overlaps = any(seconds < -0.01 * whole[step] for step, seconds in rest.items())
-    return Timing(number, stacked_chart(phases, list(whole), *_WIDE), means, overlaps)
+    phases["other"] = {step: max(0.0, seconds) for step, seconds in rest.items()}
+    chart = stacked_chart(phases, [colours[name] for name in phases], list(whole), _SIZES["wide"])
+    means = [(name.removeprefix("seconds/"), colours[name], sum(phases[name].values()) / len(whole)) for name in phases]
+    return Markup(chart), means, any(seconds < -0.01 * whole[step] for step, seconds in rest.items())
 
 
 def _number(value: float) -> str:
