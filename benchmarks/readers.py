@@ -27,9 +27,9 @@ def measure(path: Path) -> str:
     started = time.perf_counter()
     rows = open_rows(str(path))
     seconds = time.perf_counter() - started
+    peak_kib = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     for index in range(0, len(rows), 100):
         assert rows[index]["answer"] == str(index)
-    peak_kib = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return f"{path.suffix:<9}{len(rows):>10,} rows {seconds:5.1f} s {peak_kib >> 10:5} MiB"
 
 

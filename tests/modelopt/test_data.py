@@ -35,7 +35,7 @@ def test_files_are_read_as_editors_save_them(name, content, encoding, read, tmp_
         (b'{"text": "a"}\n{"prompt": "b"}', r"a.jsonl:2: .*`text` key.* has the keys prompt"),
         (b'{"text": "a"}\n{"text": ', "a.jsonl:2: each line must be one JSON object"),
         (b'{"text": 7}', "must be text, not 7"),
-        (b'{"text": "caf\xe9"}', "not UTF-8"),
+        (b'{"text": "caf\xc3\xa9 caf\xe9"}', "a.jsonl:1: .*Save it as UTF-8"),
         (b'{"text": " "}\n{"text": null}', "is empty"),
     ],
 )

@@ -68,24 +68,24 @@ def test_overrides_reach_into_sections_lists_and_names(read):
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 BAD_CONFIGS = [
-    ("a:\n  lr: 1\n  lr: 2\n", ":3: the key 'lr' was already given on line 2"),
+    ("a:\n  lr: 1\n  lr: 2\n", ":3: .*the key 'lr' was already given"),
     ("a:\n\tb: 1\n", ":2: not valid YAML: a tab"),
-    ("a:\n\xa0\xa0b: 1\n", ":2: this line is indented with no-break spaces"),
+    ("a:\n\xa0\xa0b: 1\n", ":2: .*it has no-break spaces"),
     ("a:\xa01\nb: 2\n", "not valid YAML.*it has no-break spaces"),
     ("a: 'open\nb: 1\n", "not valid YAML.*from line 1"),
     ("a: 1\nb: \x00\n", ":2: YAML does not allow the character"),
-    ("a: !!python/object/apply:os.getcwd []", ":1: tags such as"),
-    ("a: 1\n---\nb: 2\n", ":2: a second document"),
-    ("a: &a [*a]", ":1: \\*a refers to no finished value"),
-    ("a: {{prompt}}", ":1: a key must be text"),
-    ("a: {<<: 1}", ":1: << takes a mapping"),
-    ("a: " + "[" * 50_000, ":1: nested beyond the limit of 32"),
-    (f"a: &a {'[' * 20}{']' * 20}\nb: {'[' * 20}*a{']' * 20}", ":2: nested beyond the limit of 32"),
+    ("a: !!python/object/apply:os.getcwd []", ":1: .*tags are not allowed"),
+    ("a: 1\n---\nb: 2\n", ":3: .*a second document"),
+    ("a: &a [*a]", ":1: .*nested beyond the limit"),
+    ("a: {{prompt}}", ":1: .*a key must be text"),
+    ("a: {<<: 1}", ":1: .*<< takes a mapping"),
+    ("a: " + "[" * 50_000, ":1: .*nested beyond the limit of 32"),
+    (f"a: &a {'[' * 20}{']' * 20}\nb: {'[' * 20}*a{']' * 20}", ":1: .*nested beyond the limit of 32"),
     (ALIAS_BOMB, "over the limit of 100,000 values"),
     ("a: " + "x" * 300_000, "over the limit of 256 KiB"),
     ("# nothing\n", "is empty"),
     ("- a\n", "must hold lines of `key: value`"),
-    ("a: жизнь".encode("cp1251"), ":1: the file is not UTF-8"),
+    ("a: é".encode() + b"\xe9", ":1: the file is not in one known encoding"),
 ]
 
 

@@ -1,11 +1,13 @@
 import codecs
 import csv
+import gzip
 import io
 import json
 import random
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -97,7 +99,8 @@ def test_other_headers_and_separators(read, text, expected):
 
 
 def test_random_rows_survive_every_text_format(read, monkeypatch):
-    monkeypatch.setattr(json_rows, "_BLOCK", 7)  # Puts the window's edge inside every kind of token.
+    monkeypatch.setattr(json_rows, "_AHEAD", 7)
+    monkeypatch.setattr(json_rows, "MAX_ROW_SIZE", 400)  # Puts the window's edge inside every kind of token.
     rng = random.Random(0)
 
     def text():
@@ -109,6 +112,55 @@ def test_random_rows_survive_every_text_format(read, monkeypatch):
         rows = [row | {"more": [rng.random(), None, True, {"n": -12345}]} for row in rows]
         assert list(read("a.json", json.dumps(rows, indent=rng.choice([None, 1])))) == rows
         assert list(read("a.jsonl", "\n".join(json.dumps(row, ensure_ascii=False) for row in rows))) == rows
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("gz", "gzip"), ("bz2", "bz2"), ("zst", "zstd"), ("lz4", "lz4")])
+def test_a_compressed_file_gives_the_same_rows(read, suffix, codec):
+    sink = pyarrow.BufferOutputStream()
+    with pyarrow.CompressedOutputStream(sink, codec) as stream:
+        stream.write(CSV.encode("utf-16"))
+    rows = read(f"a.csv.{suffix}", sink.getvalue().to_pybytes())
+    assert (list(rows), rows.fingerprint()) == (ROWS, read("a.jsonl", JSONL).fingerprint())
+
+
+def test_the_fingerprint_is_the_one_that_released_runs_hold(read):
+    released = "4f24cc57b29b645ff0fc07bf2012a70fb2217e13659718cb6fbac12f5eb546bd"
+    assert read("a.jsonl", JSONL).fingerprint() == released
+
+
+def test_another_code_page_is_shown_as_it_was_read(read, caplog):
+    read("a.csv", ("prompt\n" + ("x" * 999 + "\n") * 1100 + "жизнь\n").encode("cp1251"))
+    assert "read as Windows-1252, where it has 'æèçíü'" in caplog.text
+
+
+def test_short_and_odd_texts_are_read_in_every_encoding(read):
+    rng = random.Random(0)
+    words = [
+        "café",
+        "25°C ½",
+        "¿Qué?",
+        "€5",
+        "$\\frac{1}{2}$",
+        "x²≤√2",
+        "😀 👍",
+        "你好",
+        "жизнь",
+        "\x1b[0m",
+        "(3*4)-2=?",
+        "“x”",
+    ]
+    for _ in range(25):
+        rows = [{"prompt": rng.choice(words), "answer": rng.choice(words)} for _ in range(rng.randint(1, 3))]
+        for encoding in ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]:
+            if (data := as_table(rows).encode(encoding, "ignore")).decode(encoding) == as_table(rows):
+                assert list(read("a.csv", data)) == rows, encoding
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+def test_a_full_scratch_disk_is_not_blamed_on_the_data(read, monkeypatch, name):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda: Path("/dev/full").open("w+b"))  # noqa: SIM115
+    with pytest.raises(DataError, match=r"no room in .*No space left.* point TMPDIR"):
+        read(name, CSV if name == "a.csv" else as_parquet(ROWS))
 
 
 def test_where_gives_the_line_on_which_a_row_begins(read):
@@ -148,9 +200,9 @@ BAD_FILES = [
     ("a.csv", "prompt,answer\na,1\nb,2\nTotal,3\n", ":4: the last row looks like a spreadsheet's totals"),
     ("a.csv", "prompt,answer\n", "has no rows"),
     ("a.csv", "", "has no rows"),
-    ("a.csv", "prompt\nжизнь\n".encode("cp1251"), ":2: the file is not UTF-8 or Windows-1252"),
-    ("a.csv", "prompt\né\n".encode() + b"caf\xe9\n", ":3: the file is not UTF-8 or Windows-1252"),
-    ("a.csv", codecs.BOM_UTF8 + b"prompt\ncaf\xe9\n", ":2: the file is not UTF-8 throughout"),
+    ("a.csv", "prompt\n丁\n".encode("gbk") + b"\x81", ":2: the file is not in one known encoding"),
+    ("a.csv", "prompt\né\n".encode() + b"caf\xe9\n", ":3: the file is not in one known encoding"),
+    ("a.csv", codecs.BOM_UTF8 + b"prompt\ncaf\xe9\n", ":2: the file is not in one known encoding"),
     ("a.csv", b"PK\x03\x04...", "is a workbook"),
     ("a.xlsx", b"PK\x03\x04...", "must be .jsonl"),
     ("a.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', ":2: not valid JSON"),
@@ -164,9 +216,10 @@ BAD_FILES = [
     ("a.jsonl", "".join(f'{{"k{n}": 1}}\n' for n in range(2000)), ":1025: the file is over the limit of 1024 columns"),
     ("a.json", '[{"a": 1},\n{"a": 2}', ":2: the file ends before"),
     ("a.json", '[{"a": 1}\n{"a": 2}]', ":2: a comma is missing"),
-    ("a.json", '[{"a": 1}]\n[{"a": 2}]', ":2: more follows the end of the array"),
+    ("a.json", '[{"a": 1}]\n[{"a": 2}]', ":2: \\]\\[ stands before this row"),
     ("a.json", "[]", "has no rows"),
-    ("a.parquet", "prompt\n", "cannot be read as Parquet"),
+    ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "cannot be read"),
+    ("a.parquet", "prompt\n", "cannot be read: .*Parquet"),
 ]
 
 
@@ -194,7 +247,10 @@ def test_a_long_row_is_read_and_one_over_the_limit_is_refused(read, name, write,
 
 
 @pytest.mark.parametrize(("name", "write"), [("a.csv", as_table), ("a.json", json.dumps)])
-def test_memory_does_not_grow_with_the_file(tmp_path, name, write):
+def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name, write):
+    monkeypatch.setattr(json_rows, "MAX_ROW_SIZE", 1 << 16)  # The window holds a row of the largest size.
+    monkeypatch.setattr(json_rows, "_AHEAD", 1 << 16)
+
     def peak(count):
         (tmp_path / name).write_text(write([{"prompt": f"{n:4000}", "answer": "1"} for n in range(count)]))
         tracemalloc.start()

@@ -7,6 +7,7 @@ from typing import Any
 
 from keelrl import DataError
 from keelrl.errors import one_line
+from keelrl.toolkit.text import open_text
 from keelrl_modelopt.config import DEFAULT_DATA, PROMPTS, RANDOM
 
 _HUB_ALIASES = {DEFAULT_DATA: "abisee/cnn_dailymail:3.0.0"}
@@ -31,18 +32,14 @@ def is_local(source: str) -> bool:
 def _file_texts(path: Path) -> Iterator[str]:
     """Yield each line of a text file, or each `text` of a JSONL file."""
     try:
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-        with path.open(encoding=encoding) as file:
+        with open_text(path) as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line:
-                    raise UnicodeError
+                    raise DataError(f"{path} is not text. Save it as UTF-8.")
                 if path.suffix.lower() in _JSON_SUFFIXES and line.strip():
                     yield _text_of(_parsed(line, f"{path}:{number}"), f"{path}:{number}")
                 else:
                     yield line.removesuffix("\n")
-    except UnicodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise DataError(f"Cannot read the calibration data {path}: {error.strerror}.") from error
 

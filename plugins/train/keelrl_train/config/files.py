@@ -1,19 +1,22 @@
 """Read a run's YAML file and its command-line overrides into plain data.
 
-PyYAML parses, but the values are built here: its own loaders follow YAML 1.1, where `2e-5` is text and `010` is 8,
-keep the last of two equal keys, and expand aliases without limit.
+ruamel.yaml reads it into nodes. Its own values would not do: `007` is 7 and `2024-01-01` a date, where a prompt or a
+path needs the text, and the uses of an alias are one object, which an override would change everywhere.
 """
 
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, CollectionEndEvent, CollectionStartEvent, MappingNode, Node, ScalarNode
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
 from keelrl import ConfigError, DataError
-from keelrl_train.text import open_text
+from keelrl.toolkit.text import open_text
 
 MAX_CHARACTERS = 256 << 10
 MAX_DEPTH = 32
@@ -23,6 +26,7 @@ MAX_VALUES = 100_000
 SHORTHANDS = {"policy.optimizer": "name", "policy.scheduler": "name", "reward": "function", "environment": "factory"}
 """The sections that may be given as one value, with the key that it stands for."""
 
+_TOO_DEEP = f"nested beyond the limit of {MAX_DEPTH} levels"
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False, ".inf": float("inf")}
 _DIGITS = r"(?:0|[1-9][0-9]{0,99}(?:_[0-9]{3}){0,30})"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
@@ -47,10 +51,9 @@ def apply_overrides(config: dict[str, Any], overrides: Sequence[str]) -> dict[st
 
 def _read(path: Path) -> str:
     try:
-        if path.stat().st_size <= 4 * MAX_CHARACTERS:  # No encoding takes more bytes for a character.
-            with open_text(path) as file:
-                if len(text := file.read()) <= MAX_CHARACTERS:
-                    return text
+        with open_text(path) as file:
+            if len(text := file.read(MAX_CHARACTERS + 1)) <= MAX_CHARACTERS:
+                return text
     except OSError as error:
         raise ConfigError(f"The config {path} cannot be read: {error.strerror}.") from error
     except DataError as error:
@@ -60,17 +63,51 @@ def _read(path: Path) -> str:
 
 def _parse(text: str, source: str) -> Any:
     try:
-        return _Builder(yaml.parse(text, yaml.SafeLoader), source).document()
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "a tab stands where YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
+        depth = 0
+        for event in YAML(typ="base", pure=True).parse(text):  # Nodes do not say whether their tag was written.
+            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            _require(depth <= MAX_DEPTH + 1, event, _TOO_DEEP)
+            _require(not getattr(event, "tag", None), event, "tags are not allowed. If it is text, put it in quotes")
+        document, counter = None, count(1)
+        for node in YAML(typ="base", pure=True).compose_all(text):
+            if (value := _value(node, 0, counter)) is not None:
+                _require(document is None, node, "a second document begins here; a config is one")
+                document = value
+        return document
+    except MarkedYAMLError as error:
+        problem = "a tab stands where YAML needs spaces" if "'\\t'" in error.problem else error.problem
         if re.search(r"^\xa0|:\xa0", text, re.MULTILINE):
-            problem = f"{problem}; it has no-break spaces, as from a web page, where YAML needs plain ones"
+            problem += "; it has no-break spaces, as from a web page, where YAML needs plain ones"
         context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise ConfigError(f"{source}:{line}: not valid YAML: {problem}{context}.") from error
-    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{source}:{error.problem_mark.line + 1}: not valid YAML: {problem}{context}.") from error
+    except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{source}:{line}: YAML does not allow the character {text[error.position]!r}.") from error
+
+
+def _value(node: Node, depth: int, counter: Iterator[int]) -> Any:
+    _require(depth <= MAX_DEPTH, node, _TOO_DEEP)
+    _require(next(counter) <= MAX_VALUES, node, f"over the limit of {MAX_VALUES:,} values, with aliases expanded")
+    if isinstance(node, ScalarNode):
+        return node.value if node.style else _unquoted(node.value.strip())
+    if not isinstance(node, MappingNode):
+        return [_value(item, depth + 1, counter) for item in node.value]
+    mapping: dict[str, Any] = {}
+    for key, item in node.value:
+        _require(isinstance(key, ScalarNode), key, "a key must be text. If this is a value, put it in quotes")
+        _require(not key.value.startswith("\xa0"), key, "this line is not indented with spaces")
+        _require(key.value.strip() not in mapping, key, f"the key {key.value!r} was already given")
+        mapping[key.value.strip()] = _value(item, depth + 1, counter)
+    merged = mapping.pop("<<", [])
+    for base in merged if isinstance(merged, list) else [merged]:
+        _require(isinstance(base, dict), node, "<< takes a mapping, or a list of them")
+        mapping = base | mapping
+    return mapping
+
+
+def _require(holds: bool, place: Any, problem: str) -> None:
+    if not holds:
+        raise MarkedYAMLError(problem=problem, problem_mark=place.start_mark)
 
 
 def _unquoted(text: str) -> Any:
@@ -79,85 +116,6 @@ def _unquoted(text: str) -> Any:
     if _INTEGER.fullmatch(text):
         return int(text)
     return float(text) if _FLOAT.fullmatch(text) else text
-
-
-class _Builder:
-    """Builds values from the parser's events, and stops at the first one that passes a limit."""
-
-    def __init__(self, events: Iterator[Any], source: str) -> None:
-        self.events, self.source = events, source
-        self.anchors: dict[str, Any] = {}
-        self.values = 0
-
-    def document(self) -> Any:
-        document = None
-        for event in self.events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                value = self._value(next(self.events), depth=0)
-                if value is not None and document is not None:
-                    self._fail(event, "a second document begins here; a config is one")
-                document = document if value is None else value
-        return document
-
-    def _value(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                self._fail(event, f"*{event.anchor} refers to no finished value. If it is text, put it in quotes")
-            return self._copy(self.anchors[event.anchor], event, depth)
-        self._count(event, depth)
-        if event.tag is not None:
-            self._fail(event, f"tags such as {event.tag} are not allowed. If it is text, put it in quotes")
-        value: Any
-        if isinstance(event, yaml.MappingStartEvent):
-            value = self._mapping(depth + 1)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1) for item in self._until_end()]
-        else:
-            value = event.value if event.style else _unquoted(event.value.strip())
-        if event.anchor:
-            self.anchors[event.anchor] = value
-        return value
-
-    def _mapping(self, depth: int) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
-        starts: dict[str, Any] = {}
-        for event in self._until_end():
-            if not isinstance(event, yaml.ScalarEvent):
-                self._fail(event, "a key must be text. If this is a value that begins with {, put it in quotes")
-            if event.value.startswith("\xa0"):
-                self._fail(event, "this line is indented with no-break spaces, as from a web page. Use plain ones")
-            key = event.value.strip()
-            if key in starts:
-                self._fail(event, f"the key {key!r} was already given on line {starts[key].start_mark.line + 1}")
-            starts[key] = event
-            mapping[key] = self._value(next(self.events), depth)
-        merged = mapping.pop("<<", [])
-        for base in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(base, dict):
-                self._fail(starts["<<"], "<< takes a mapping, or a list of them")
-            mapping = base | mapping
-        return mapping
-
-    def _until_end(self) -> Iterator[Any]:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            yield event
-
-    def _copy(self, value: Any, alias: Any, depth: int) -> Any:
-        """Expand an alias into a value of its own, so that overriding one use leaves the others alone."""
-        self._count(alias, depth)
-        if isinstance(value, dict):
-            return {key: self._copy(item, alias, depth + 1) for key, item in value.items()}
-        return [self._copy(item, alias, depth + 1) for item in value] if isinstance(value, list) else value
-
-    def _count(self, event: Any, depth: int) -> None:
-        self.values += 1
-        if depth > MAX_DEPTH:
-            self._fail(event, f"nested beyond the limit of {MAX_DEPTH} levels")
-        if self.values > MAX_VALUES:
-            self._fail(event, f"over the limit of {MAX_VALUES:,} values, with aliases expanded")
-
-    def _fail(self, event: Any, problem: str) -> NoReturn:
-        raise ConfigError(f"{self.source}:{event.start_mark.line + 1}: {problem}.")
 
 
 def _apply(override: str, config: dict[str, Any]) -> None:

@@ -1,9 +1,12 @@
-"""Parquet files and hub data sets, both read from Arrow files on disk."""
+"""Rows in memory-mapped Arrow: they take no memory of their own, and a later edit of a file cannot reach a run."""
 
+import errno
 import hashlib
-import os
-from bisect import bisect_right
-from collections.abc import Iterable
+import marshal
+import mmap
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,78 +14,88 @@ import pyarrow
 import pyarrow.parquet
 
 from keelrl import DataError
-from keelrl.errors import describe
-from keelrl.schema import suggest
-from keelrl_train.data.readers.rows import MAX_ROW_SIZE, Rows
-from keelrl_train.data.readers.spool import scratch_file
+from keelrl_train.data.readers.rows import MAX_COLUMNS, MAX_ROW_SIZE, TOO_LARGE, NumberedRow, Rows
 
-_PIECE_SIZE = 128 << 10
+_MARSHAL_VERSION = 2  # The last in which equal values always give equal bytes, as the fingerprint needs.
+
+
+class TextRows(Rows):
+    """The parsed rows of a text file. Each is stored whole, since a column of JSON may hold values of any types."""
+
+    def __init__(self, source: str, rows: Iterator[NumberedRow]) -> None:
+        digest, columns = hashlib.sha256(), {}
+
+        def packed() -> Iterator[dict[str, Any]]:
+            for line, row in rows:
+                # Only plain values that we have parsed are marshalled: no byte of the user's file is loaded as it is.
+                digest.update(data := marshal.dumps(row, _MARSHAL_VERSION))
+                columns.update(row)
+                if len(columns) > MAX_COLUMNS:
+                    raise DataError(f"{source}:{line}: the file is over the limit of {MAX_COLUMNS} columns.")
+                yield {"line": line, "row": data}
+
+        stream, schema = packed(), pyarrow.schema({"line": pyarrow.int64(), "row": pyarrow.large_binary()})
+        batches = (pyarrow.RecordBatch.from_pylist(some, schema) for some in iter(lambda: [*islice(stream, 256)], []))
+        self._lines, self._rows = _spooled(batches, schema, source).columns
+        super().__init__(source, list(columns), len(self._rows), digest.hexdigest())
+
+    def _read(self, position: int) -> dict[str, Any]:
+        return dict(marshal.loads(self._rows[position].as_py()))
+
+    def _place(self, position: int) -> str:
+        return str(self._lines[position].as_py())
 
 
 class ParquetRows(Rows):
-    """Parquet can only be read a row group at a time, so it is unpacked once, into small pieces in a scratch file."""
+    """Parquet can only be read a row group at a time, so it is unpacked once."""
 
     def __init__(self, path: Path) -> None:
-        self._digest = _digest_of([path])
-        self._scratch = scratch_file(self)
-        self._first_rows, self._offsets = [0], [0]  # Of each piece, and then of the end.
-        try:
-            with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
-                names = parquet.schema_arrow.names
-                for batch in parquet.iter_batches(batch_size=1024, use_threads=False):
-                    self._store(_without_dictionaries(batch), path)
-        except (pyarrow.ArrowException, OSError) as error:
-            raise DataError(f"{path} cannot be read as Parquet: {error}") from error
-        self._scratch.flush()
-        if len(set(names)) < len(names):
-            raise DataError(f"{path}: two columns are named {max(names, key=names.count)!r}. Rename one.")
-        super().__init__(str(path), names, self._first_rows[-1])
-
-    def fingerprint(self) -> str:
-        return self._digest
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as parquet:
+            names = parquet.schema_arrow.names
+            if len(set(names)) < len(names):
+                raise DataError(f"{path}: two columns are named {max(names, key=names.count)!r}. Rename one.")
+            table = _spooled(parquet.iter_batches(1024, use_threads=False), parquet.schema_arrow, str(path))
+        self._arrays, first = dict(zip(names, table.columns, strict=True)), 0
+        # A categorical column would count its whole dictionary against each row.
+        for batch in table.select(
+            [one.name for one in table.schema if not hasattr(one.type, "index_type")]
+        ).to_batches():
+            for index in range(len(batch)) if batch.nbytes > MAX_ROW_SIZE else ():
+                if batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
+                    raise DataError(f"{path}:row {first + index + 1}: {TOO_LARGE}.")
+            first += len(batch)
+        super().__init__(str(path), names, len(table), _digest_of([path]))
 
     def _read(self, position: int) -> dict[str, Any]:
-        piece = bisect_right(self._first_rows, position) - 1
-        start, end = self._offsets[piece : piece + 2]
-        batch = pyarrow.ipc.open_stream(os.pread(self._scratch.fileno(), end - start, start)).read_next_batch()
-        return _with_plain_messages(batch.slice(position - self._first_rows[piece], 1).to_pylist()[0])
-
-    def _store(self, batch: Any, path: Path) -> None:
-        if batch.nbytes > _PIECE_SIZE and batch.num_rows > 1:
-            for half in (batch.slice(0, batch.num_rows // 2), batch.slice(batch.num_rows // 2)):
-                self._store(half, path)
-            return
-        if batch.nbytes > MAX_ROW_SIZE:
-            place = f"{path}:row {self._first_rows[-1] + 1}"
-            raise DataError(f"{place}: this row is over the limit of {MAX_ROW_SIZE >> 20} MiB.")
-        with pyarrow.ipc.new_stream(self._scratch, batch.schema) as writer:
-            writer.write_batch(batch)
-        self._first_rows.append(self._first_rows[-1] + batch.num_rows)
-        self._offsets.append(self._scratch.tell())
+        return _with_plain_messages({name: array[position].as_py() for name, array in self._arrays.items()})
 
 
 class HubRows(Rows):
-    """One split of a data set that the `datasets` library loads, from the hub or from a folder."""
+    """One split of a data set that the `datasets` library has loaded."""
 
-    def __init__(self, name: str, subset: str | None, split: str | None) -> None:
-        import datasets  # Takes a second or two, which a run from files need not pay.
-
-        label = f"{name}:{subset}" if subset else name
-        try:
-            splits = datasets.load_dataset(name, subset)
-        except Exception as error:  # It raises a dozen unrelated kinds, from several libraries.
-            raise DataError(f"The data set {label!r} cannot be loaded: {describe(error)}") from error
-        split = split or (next(iter(splits)) if len(splits) == 1 else "train")
-        if split not in splits:
-            raise DataError(f"The data set {label!r} has no split {split!r}. {suggest(split, splits)}")
-        self._dataset = splits[split]
-        super().__init__(f"{label}@{split}", self._dataset.column_names, len(self._dataset))
-
-    def fingerprint(self) -> str:
-        return _digest_of(Path(file["filename"]) for file in self._dataset.cache_files)
+    def __init__(self, source: str, dataset: Any) -> None:
+        self._dataset = dataset
+        files = (Path(file["filename"]) for file in dataset.cache_files)
+        super().__init__(source, dataset.column_names, len(dataset), _digest_of(files))
 
     def _read(self, position: int) -> dict[str, Any]:
         return _with_plain_messages(self._dataset[position])
+
+
+def _spooled(batches: Iterable[Any], schema: Any, source: str) -> Any:
+    """Return a table that lies in a nameless scratch file."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            with pyarrow.ipc.new_stream(file, schema) as writer:
+                for batch in batches:
+                    writer.write_batch(batch)
+            file.flush()
+            return pyarrow.ipc.open_stream(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).read_all()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        where = f"There is no room in {tempfile.gettempdir()} for a scratch copy of {source}"
+        raise DataError(f"{where} ({error.strerror}). Free some, or point TMPDIR at a larger disk.") from error
 
 
 def _digest_of(paths: Iterable[Path]) -> str:
@@ -91,14 +104,6 @@ def _digest_of(paths: Iterable[Path]) -> str:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
-
-
-def _without_dictionaries(batch: Any) -> Any:
-    """Spell out pandas' categorical columns, whose whole dictionary would otherwise go into every piece."""
-    columns = [
-        column.dictionary_decode() if pyarrow.types.is_dictionary(column.type) else column for column in batch.columns
-    ]
-    return pyarrow.RecordBatch.from_arrays(columns, batch.schema.names)
 
 
 def _with_plain_messages(row: dict[str, Any]) -> dict[str, Any]:

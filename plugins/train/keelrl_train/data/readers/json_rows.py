@@ -1,4 +1,7 @@
-"""Stream objects out of JSON: one to a line, one after another, or in one array."""
+"""Stream objects out of JSON: one to a line, one after another, or in one array.
+
+pyarrow's reader would give a column one type, so that 12 beside 1.5 became 12.0, and it knows no line numbers.
+"""
 
 import json
 import re
@@ -7,102 +10,59 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from keelrl import DataError
-from keelrl_train.data.readers.rows import MAX_ROW_DEPTH, MAX_ROW_SIZE, row_too_large
-from keelrl_train.data.readers.spool import NumberedRow
-from keelrl_train.text import open_text
+from keelrl_train.data.readers.rows import MAX_ROW_DEPTH, MAX_ROW_SIZE, TOO_LARGE, NumberedRow
 
-_BLOCK = 1 << 18
-_NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined keep their byte-order marks.
+_AHEAD = 1 << 20
+_GAP = re.compile(r"[\s\ufeff,\[\]]*")  # Files that were joined keep their byte-order marks.
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _TOO_DEEP = f"this row is nested beyond the limit of {MAX_ROW_DEPTH} levels"
 
 
-def json_rows(path: Path) -> Iterator[NumberedRow]:
-    with open_text(path) as file:
-        cursor = _Cursor(path, file)
-        if cursor.take("["):
-            yield from _array_items(cursor)
-            if cursor.peek():
-                cursor.fail("more follows the end of the array. Write one array of objects, or one object a line")
-        while cursor.peek():
-            yield cursor.read_row()
+def json_rows(file: TextIO, path: Path) -> Iterator[NumberedRow]:
+    window, end, line, in_array = "", 0, 1, None
+    while True:
+        if len(window) - end <= MAX_ROW_SIZE + _AHEAD and (more := file.read(MAX_ROW_SIZE + _AHEAD)):
+            window, end = window[end:] + more, 0  # Now it holds any row that is within the limit.
+        gap = _GAP.match(window, end)
+        assert gap is not None
+        start, line, marks = gap.end(), line + gap[0].count("\n"), re.sub(r"[\s\ufeff]", "", gap[0])
+        is_first, in_array = in_array is None, marks.startswith("[") if in_array is None else in_array
+        try:
+            if start == len(window):
+                if marks not in (("]", ",]", "[]") if in_array else ("",)):
+                    raise ValueError("the file ends before the array's closing ]" if in_array else f"a stray {marks}")
+                return
+            if marks != (("[" if is_first else ",") if in_array else ""):
+                problem = f"{marks[:20]} stands before this row" if marks else "a comma is missing before this row"
+                raise ValueError(f"{problem}. Write one array of objects, or one object a line")
+            row, end = _row_at(window, start, line)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{path}:{line}: {_TOO_DEEP if isinstance(error, RecursionError) else error}.") from None
+        yield line, row
+        line += window.count("\n", start, end)
 
 
-def _array_items(cursor: "_Cursor") -> Iterator[NumberedRow]:
-    while not cursor.take("]"):
-        if not cursor.peek():
-            cursor.fail("the file ends before the array's closing ]")
-        yield cursor.read_row()
-        if not cursor.take(",") and cursor.peek() not in ("]", ""):
-            cursor.fail("a comma is missing before this row")
-
-
-class _Cursor:
-    """A position in a file, of which only a window is in memory."""
-
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self.file = path, file
-        self.window, self.position, self.line = "", 0, 1
-        self.decode = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_refuse_constant).raw_decode
-
-    def peek(self) -> str:
-        """Move past white space and return the next character, or nothing at the end of the file."""
-        while not (found := _NOT_BLANK.search(self.window, self.position)):
-            self._move_to(len(self.window))
-            if not self._read_more():
-                return ""
-        self._move_to(found.start())
-        return found[0]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self.position += found
-        return found
-
-    def read_row(self) -> NumberedRow:
-        if self.window[self.position] != "{":
-            found = self.window[self.position : self.position + 40].partition("\n")[0]
-            self.fail(f'a row must be a JSON object, such as {{"prompt": "..."}}, but here is {found!r}')
-        row, end = self._decode_object()
-        text, line = self.window[self.position : end], self.line
-        if len(text) > MAX_ROW_SIZE:
-            raise row_too_large(f"{self.path}:{line}")
-        if text.count("{") + text.count("[") > MAX_ROW_DEPTH and _is_deeper(row, MAX_ROW_DEPTH):
-            self.fail(_TOO_DEEP)
-        if _SURROGATE_ESCAPE.search(text) and not _is_unicode(row):
-            self.fail("this row has half of a character (a lone \\ud800-\\udfff), as when an emoji is cut in two")
-        self._move_to(end)
-        return line, row
-
-    def fail(self, problem: str) -> NoReturn:
-        raise DataError(f"{self.path}:{self.line}: {problem}.") from None
-
-    def _decode_object(self) -> tuple[dict[str, Any], int]:
-        while True:
-            try:
-                return self.decode(self.window, self.position)
-            except json.JSONDecodeError as error:
-                may_be_cut_off = error.msg.startswith("Unterminated") or len(self.window) - error.pos < 16
-                if may_be_cut_off and len(self.window) - self.position > MAX_ROW_SIZE:
-                    raise row_too_large(f"{self.path}:{self.line}") from None
-                before = self.window[self.position : error.pos]
-                if not (may_be_cut_off and self._read_more()):
-                    line, column = self.line + before.count("\n"), len(before) - before.rfind("\n")
-                    self.fail(f"not valid JSON: {error.msg.removesuffix(' at')} at line {line}, column {column}")
-            except RecursionError:
-                self.fail(_TOO_DEEP)
-            except ValueError as error:
-                self.fail(str(error))
-
-    def _move_to(self, position: int) -> None:
-        self.line += self.window.count("\n", self.position, position)
-        self.position = position
-
-    def _read_more(self) -> bool:
-        rest = self.window[self.position :]
-        more = self.file.read(max(_BLOCK, len(rest)))  # Doubling keeps the cost of a long row linear.
-        self.window, self.position = rest + more, 0
-        return bool(more)
+def _row_at(window: str, start: int, line: int) -> tuple[dict[str, Any], int]:
+    if window[start] != "{":
+        found = window[start : start + 40].partition("\n")[0]
+        raise ValueError(f'a row must be a JSON object, such as {{"prompt": "..."}}, but here is {found!r}')
+    try:
+        row, end = _DECODER.raw_decode(window, start)
+    except json.JSONDecodeError as error:
+        if (len(window) if error.msg.startswith("Unterminated") else error.pos) - start > MAX_ROW_SIZE:
+            raise ValueError(TOO_LARGE) from None
+        line += window.count("\n", start, error.pos)
+        raise ValueError(
+            f"not valid JSON: {error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
+        ) from None
+    text = window[start:end]
+    if len(text) > MAX_ROW_SIZE:
+        raise ValueError(TOO_LARGE)
+    if text.count("{") + text.count("[") > MAX_ROW_DEPTH and _is_deeper(row, MAX_ROW_DEPTH):
+        raise ValueError(_TOO_DEEP)
+    if _SURROGATE_ESCAPE.search(text) and re.search("[\ud800-\udfff]", json.dumps(row, ensure_ascii=False)):
+        raise ValueError("this row has half of a character (a lone \\ud800-\\udfff), as when an emoji is cut in two")
+    return row, end
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -124,9 +84,4 @@ def _is_deeper(value: Any, levels: int) -> bool:
     return levels == 0 or any(_is_deeper(child, levels - 1) for child in children)
 
 
-def _is_unicode(row: dict[str, Any]) -> bool:
-    try:
-        json.dumps(row, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)

@@ -11,20 +11,18 @@ MAX_ROW_SIZE = 16 << 20
 """Characters in a row of a text file, or bytes in a row of Parquet."""
 MAX_ROW_DEPTH = 64
 MAX_COLUMNS = 1024
+TOO_LARGE = f"this row is over the limit of {MAX_ROW_SIZE >> 20} MiB"
 
-
-def row_too_large(place: str) -> DataError:
-    return DataError(f"{place}: this row is over the limit of {MAX_ROW_SIZE >> 20} MiB. Is a closing quote missing?")
+NumberedRow = tuple[int, dict[str, Any]]
 
 
 class Rows(ABC):
     """A data set that stays on disk and gives any row at once. Each row has every column, None where it had none."""
 
-    def __init__(self, source: str, columns: Sequence[str], length: int) -> None:
+    def __init__(self, source: str, columns: Sequence[str], length: int, fingerprint: str) -> None:
         if not length:
             raise DataError(f"{source} has no rows.")
-        self.source = source
-        self._length = length
+        self.source, self._length, self._fingerprint = source, length, fingerprint
         # verl keeps the answer at reward_model.ground_truth.
         self._is_verl = "answer" not in columns and "reward_model" in columns
         self._is_verl = self._is_verl and _ground_truth(self._read(0)) is not None
@@ -58,9 +56,9 @@ class Rows(ABC):
     def columns_like(self, name: str) -> list[str]:
         return [column for column in self.columns if column.strip().lower() == name.strip().lower()]
 
-    @abstractmethod
     def fingerprint(self) -> str:
         """Return a digest that changes with the rows or their order, but not with the file's name or encoding."""
+        return self._fingerprint
 
     @abstractmethod
     def _read(self, position: int) -> dict[str, Any]: ...

@@ -5,17 +5,20 @@ import os
 import re
 from pathlib import Path
 
+import pyarrow
+
 from keelrl import DataError
+from keelrl.errors import describe
+from keelrl.schema import suggest
+from keelrl.toolkit.text import open_text
+from keelrl_train.data.readers.arrow_rows import HubRows, ParquetRows, TextRows
 from keelrl_train.data.readers.json_rows import json_rows
 from keelrl_train.data.readers.rows import Rows
-from keelrl_train.data.readers.spool import SpooledRows
 from keelrl_train.data.readers.table_rows import table_rows
 
-_TEXT_READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), json_rows),
-    **dict.fromkeys((".csv", ".tsv"), table_rows),
-}
-_FILE_SUFFIXES = {*_TEXT_READERS, ".parquet", ".txt", ".xlsx", ".xls", ".gz", ".zip", ".zst", ".arrow"}
+_READERS = {".jsonl": json_rows, ".ndjson": json_rows, ".json": json_rows, ".csv": table_rows, ".tsv": table_rows}
+_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
+_FILE_SUFFIXES = {*_READERS, *_COMPRESSED, ".parquet", ".txt", ".xlsx", ".xls", ".zip", ".arrow"}
 _DATA_SET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.+-]+))?(?:@(?P<split>[\w.-]+))?", re.DOTALL)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -36,22 +39,33 @@ def open_rows(source: str, *, split: str | None = None) -> Rows:
             raise DataError(f"{source}: a file has no subsets or splits. Write {parts['name']}.")
         if not named.is_dir() and not _is_hub_name(parts["name"]):
             raise _no_such_file(path)
-    except (OSError, RuntimeError) as error:  # RuntimeError: ~ of a user who does not exist.
+    except (OSError, RuntimeError, pyarrow.ArrowException) as error:  # RuntimeError: ~ of a user who does not exist.
         raise DataError(f"{source} cannot be read: {error}") from error
-    from keelrl_train.data.readers.arrow_rows import HubRows
-
-    return HubRows(str(named), parts["subset"], parts["split"] or split)
+    return _open_data_set(str(named), parts["subset"], parts["split"] or split)
 
 
 def _open_file(path: Path) -> Rows:
-    suffix = path.suffix.lower()
-    if suffix in _TEXT_READERS:
-        return SpooledRows(str(path), _TEXT_READERS[suffix](path))
-    if suffix == ".parquet":
-        from keelrl_train.data.readers.arrow_rows import ParquetRows
-
+    if path.suffix.lower() == ".parquet":
         return ParquetRows(path)
-    raise DataError(f"{path}: a data file must be .jsonl, .json, .csv, .tsv or .parquet. Save it as one of these.")
+    read = _READERS.get((path.with_suffix("") if path.suffix in _COMPRESSED else path).suffix.lower())
+    if read is None:
+        raise DataError(f"{path}: a data file must be .jsonl, .json, .csv, .tsv or .parquet. Save it as one of these.")
+    with open_text(path, pyarrow.input_stream) as file:
+        return TextRows(str(path), read(file, path))
+
+
+def _open_data_set(name: str, subset: str | None, split: str | None) -> Rows:
+    import datasets  # Takes a second or two, which a run from files need not pay.
+
+    label = f"{name}:{subset}" if subset else name
+    try:
+        splits = datasets.load_dataset(name, subset)
+    except Exception as error:  # It raises a dozen unrelated kinds, from several libraries.
+        raise DataError(f"The data set {label!r} cannot be loaded: {describe(error)}") from error
+    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if split not in splits:
+        raise DataError(f"The data set {label!r} has no split {split!r}. {suggest(split, splits)}")
+    return HubRows(f"{label}@{split}", splits[split])
 
 
 def _is_hub_name(name: str) -> bool:

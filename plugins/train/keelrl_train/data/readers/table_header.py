@@ -1,4 +1,7 @@
-"""Find the separator and the header of a CSV or TSV file from its first lines."""
+"""Find the separator and the header of a CSV or TSV file from its first lines.
+
+No library looks past a title, and `csv.Sniffer` takes the punctuation of prompts for separators.
+"""
 
 import csv
 import io

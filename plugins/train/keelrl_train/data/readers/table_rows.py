@@ -1,51 +1,53 @@
-"""Stream rows out of CSV and TSV. Every value stays the text that was typed."""
+"""Stream rows out of CSV and TSV. Every value stays the text that was typed.
+
+pyarrow's reader knows no line numbers, and lets a quote that is never closed swallow the rows after it.
+"""
 
 import csv
+import io
+import logging
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
 from keelrl import DataError
-from keelrl_train.data.readers.rows import MAX_COLUMNS, MAX_ROW_SIZE, row_too_large
-from keelrl_train.data.readers.spool import NumberedRow
+from keelrl_train.data.readers.rows import MAX_COLUMNS, MAX_ROW_SIZE, TOO_LARGE, NumberedRow
 from keelrl_train.data.readers.table_header import Layout, find_layout
-from keelrl_train.text import LOGGER, open_text
+
+LOGGER = logging.getLogger("keelrl.train")
 
 _TOTALS = re.compile(r"\s*(?:grand )?totals?:?\s[-\d\s.,]*", re.IGNORECASE)
 _QUOTING = 'Put a value that has a separator, a quote or a line break in double quotes, and write " as "".'
 
 
-def table_rows(path: Path) -> Iterator[NumberedRow]:
+def table_rows(file: TextIO, path: Path) -> Iterator[NumberedRow]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_SIZE))  # Ours, which names the line, comes first.
-    with open_text(path) as file:
-        start = file.read(1 << 18)
-        if not start.strip():
-            return
-        layout = find_layout(start)
-        if layout is None:
-            raise DataError(f"{path}:1: found no header. The first row must name the columns, as in prompt,answer.")
-        if layout.has_title:
-            LOGGER.warning("%s:%d is taken as the header; what is above it is left out.", path, layout.header_line)
-        file.seek(0)
-        yield from _named(_records(path, file, layout), path)
+    start = file.read(1 << 18)
+    if not start.strip():
+        return
+    layout = find_layout(start)
+    if layout is None:
+        raise DataError(f"{path}:1: found no header. The first row must name the columns, as in prompt,answer.")
+    if layout.has_title:
+        LOGGER.warning("%s:%d is taken as the header; what is above it is left out.", path, layout.header_line)
+    rest = iter(lambda: file.readline(MAX_ROW_SIZE + 1), "")
+    lines = chain(io.StringIO(start + next(rest, "")), rest)
+    yield from _named(_records(islice(lines, layout.header_line - 1, None), path, layout), path)
 
 
-def _records(path: Path, file: TextIO, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+def _records(lines: Iterator[str], path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """Yield the header and each row that is not blank, with the line on which it begins."""
-    for _ in range(layout.header_line - 1):
-        file.readline()
     line, size = layout.header_line, 0
 
-    def lines() -> Iterator[str]:
+    def limited(text: str) -> str:
         nonlocal size
-        while text := file.readline(MAX_ROW_SIZE + 1):
-            size += len(text)
-            if size > MAX_ROW_SIZE:
-                raise row_too_large(f"{path}:{line}")
-            yield text
+        if (size := size + len(text)) > MAX_ROW_SIZE:
+            raise DataError(f"{path}:{line}: {TOO_LARGE}. Is a closing quote missing?")
+        return text
 
-    reader = csv.reader(lines(), delimiter=layout.separator, skipinitialspace=layout.padded, strict=True)
+    reader = csv.reader(map(limited, lines), delimiter=layout.separator, skipinitialspace=layout.padded, strict=True)
     try:
         for cells in reader:
             if "".join(cells).strip():
