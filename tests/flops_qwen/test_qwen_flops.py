@@ -25,3 +25,16 @@ def test_formula_matches_the_counter(family, seed):
             "mlp_only_layers": [1] if seed in (3, 4) else [],
         }
     check_flops_formula(AutoConfig.for_model(family, **keys))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"])
+def test_a_hybrids_formula_matches_the_counter(family, seed):
+    rng = random.Random(f"{family}{seed}")
+    keys = random_sizes(rng) | {"full_attention_interval": 2, "head_dim": 16, "attention_bias": seed == 1}
+    keys |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2 + 4 * seed, "linear_conv_kernel_dim": 3 + seed}
+    keys |= {"linear_key_head_dim": rng.choice([5, 9]), "linear_value_head_dim": rng.choice([4, 7])}
+    if family != "qwen3_5_text":
+        keys |= {"num_experts": rng.randint(3, 6), "num_experts_per_tok": 2, "moe_intermediate_size": 11}
+        keys |= {"shared_expert_intermediate_size": 17, "decoder_sparse_step": 1 + seed}
+    check_flops_formula(AutoConfig.for_model(family, **keys))

@@ -8,6 +8,7 @@ import attrs
 from keelrl.flops.formula import LM_HEAD, FLOPSConfig, Formula, Part, training_flops
 
 PROJECTIONS, SCORES, NORMS = "attention projections", "attention scores", "norms"
+RECURRENT_PROJECTIONS, RECURRENCE = "recurrent projections", "recurrence"
 
 
 def linear(component: str, inputs: int, outputs: int, bias: bool = False) -> Part:
@@ -49,6 +50,20 @@ def latent_attention(config: Any, *, max_keys: int | None = None) -> list[Part]:
     ]
 
 
+def recurrent_layer(config: Any, *, inputs: int, outputs: int, per_step: int, bias: bool = False) -> list[Part]:
+    """Projections to `inputs` and from `outputs` features, around a state that takes `per_step` multiply-adds."""
+    return [
+        linear(RECURRENT_PROJECTIONS, config.hidden_size, inputs, bias),
+        Part(RECURRENCE, per_step=per_step),
+        linear(RECURRENT_PROJECTIONS, outputs, config.hidden_size, bias),
+    ]
+
+
+def convolution(channels: int, width: int, bias: bool = False) -> Part:
+    """A causal convolution of each channel with its own `width` weights."""
+    return linear(RECURRENCE, width, channels, bias)
+
+
 def gated_mlp(config: Any, width: int, *, bias: bool = False, component: str = "dense MLP") -> list[Part]:
     """Gate, up and down projections, as in SwiGLU."""
     return [linear(component, config.hidden_size, 2 * width, bias), linear(component, width, config.hidden_size, bias)]
@@ -61,9 +76,14 @@ def shared_experts(config: Any, width: int, *, bias: bool = False) -> list[Part]
 
 def routed_experts(config: Any, count: int, width: int) -> list[Part]:
     """A router and `count` gated MLPs, of which a token passes through `config.num_experts_per_tok`."""
-    size, active = 3 * config.hidden_size * width, config.num_experts_per_tok
-    experts = Part("routed experts", count * size, idle_parameters=(count - active) * size, per_token=active * size)
-    return [linear("router", config.hidden_size, count), experts]
+    return mixture(config, gated_mlp(config, width), count, config.num_experts_per_tok)
+
+
+def mixture(config: Any, expert: list[Part], count: int, active: int, *, router_bias: bool = False) -> list[Part]:
+    """A router and `count` of any `expert`, of which a token passes through `active`."""
+    size, work = sum(part.parameters for part in expert), sum(part.per_token for part in expert)
+    experts = Part("routed experts", count * size, idle_parameters=(count - active) * size, per_token=active * work)
+    return [linear("router", config.hidden_size, count, router_bias), experts]
 
 
 def decoder(config: Any, layers: Iterable[Iterable[Part]], *, norms_per_layer: int = 2) -> tuple[FLOPSConfig, Formula]:

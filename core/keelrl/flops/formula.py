@@ -25,6 +25,8 @@ class Part:
     max_keys: int | None = None
     """The most keys that a query sees: a sliding window, or the k of sparse attention."""
     has_gradient: bool = True
+    per_step: int = 0
+    """Multiply-adds between activations and a recurrent state, for each token."""
 
 
 @attrs.frozen(kw_only=True)
@@ -103,7 +105,7 @@ def flops_by_component(
         flops[part.component] += (
             weight_passes * 2 * part.per_token * (head_tokens if part.component == LM_HEAD else tokens)
         )
-        flops[part.component] += passes * part.per_pair * half_pairs[part.max_keys]
+        flops[part.component] += passes * (part.per_pair * half_pairs[part.max_keys] + 2 * part.per_step * tokens)
     return dict(flops)
 
 

@@ -13,6 +13,10 @@ from keelrl.flops.formula import FLOPSConfig, Formula
 _INSTALL_HINTS = {
     **dict.fromkeys(("llama", "mistral", "mixtral"), "keelrl-plugin-flops-llama"),
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "keelrl-plugin-flops-qwen"),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), "keelrl-plugin-flops-qwen"),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "gemma4_text"), "keelrl-plugin-flops-gemma"),
+    "gpt_oss": "keelrl-plugin-flops-gpt-oss",
+    "nemotron_h": "keelrl-plugin-flops-nemotron",
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), "keelrl-plugin-flops-deepseek"),
     **dict.fromkeys(("glm4_moe", "glm_moe_dsa"), "keelrl-plugin-flops-glm"),
 }

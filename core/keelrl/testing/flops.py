@@ -2,6 +2,7 @@
 
 Eager attention multiplies all S² pairs and masks afterwards, while the convention counts only those that a query may
 see. Which those are is read from the model's own attention weights, so a wrong window or top-k fails too.
+A recurrent layer counts one token at a time, in a form that must give the model's own logits.
 """
 
 import copy
@@ -17,6 +18,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from keelrl.flops import convert_config_to_flops_config
+from keelrl.testing.recurrences import token_by_token
 
 _ROWS = 2
 
@@ -91,13 +93,17 @@ def _count_pass(model: Any, length: int, backward: bool) -> _Pass:
         if isinstance(output, tuple) and len(output) > 1 and getattr(output[1], "shape", ())[2:] == (length, length):
             weights[module] = output[1]
 
-    with ExitStack() as hooks, FlopCounterMode(display=False) as counter:
+    ids = torch.randint(model.config.vocab_size, (1, length))
+    with torch.no_grad():
+        expected = model(ids, use_cache=False).logits
+    with token_by_token(model), ExitStack() as hooks, FlopCounterMode(display=False) as counter:
         for module in modules.values():
             hooks.enter_context(module.register_forward_hook(keep_attention_weights))
-        logits = model(torch.randint(model.config.vocab_size, (1, length)), use_cache=False).logits
+        logits = model(ids, use_cache=False).logits
         forward = {name: sum(operations.values()) for name, operations in counter.get_flop_counts().items()}
         if backward:
             logits.sum().backward()
+    torch.testing.assert_close(logits, expected, msg="The model that was counted is not the model itself.")
     # Some versions of transformers form the rotary angles with a matmul.
     rotary = sum(flops for name, flops in forward.items() if name.endswith("rotary_emb"))
     layers = list(_attention_layers(modules, weights, forward))

@@ -1,0 +1,1 @@
+"""keelrl's FLOPs formulas for Gemma 1 to 4."""

@@ -1,0 +1,1 @@
+"""keelrl's FLOPs formula for gpt-oss."""
