@@ -22,6 +22,11 @@ def test_layouts_under_torchrun(ranks):
 
 
 @pytest.mark.acceptance
+def test_hybrids_and_published_files_on_two_ranks():
+    assert " passed" in pytest_on_ranks(2, Path(__file__).with_name("models_on_ranks.py"))
+
+
+@pytest.mark.acceptance
 @pytest.mark.parametrize("layout", RAY_LAYOUTS)
 def test_layouts_on_ray(layout, tiny, tmp_path):
     ranks, config = RAY_LAYOUTS[layout]
