@@ -6,7 +6,7 @@ from keelrl.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from keelrl_train.algorithms.base import Algorithm, StepReport
-    from keelrl_train.algorithms.grpo import Grpo, Rollout
+    from keelrl_train.algorithms.grpo import Grpo
     from keelrl_train.algorithms.losses import DpoLoss, GrpoLoss, SftLoss
     from keelrl_train.algorithms.supervised import Sft
     from keelrl_train.config.loading import load_config
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from keelrl_train.evaluation import evaluate
     from keelrl_train.loop import TrainResult, train
     from keelrl_train.rollout.environment import Environment, Feedback
+    from keelrl_train.rollout.groups import Rollout
     from keelrl_train.run.callbacks import Run
     from keelrl_train.run.signals import Interrupted
 
@@ -47,7 +48,7 @@ __getattr__ = lazy_exports(
         "Grpo": "keelrl_train.algorithms.grpo",
         "GrpoLoss": "keelrl_train.algorithms.losses",
         "Interrupted": "keelrl_train.run.signals",
-        "Rollout": "keelrl_train.algorithms.grpo",
+        "Rollout": "keelrl_train.rollout.groups",
         "Run": "keelrl_train.run.callbacks",
         "Sft": "keelrl_train.algorithms.supervised",
         "SftLoss": "keelrl_train.algorithms.losses",

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,8 +14,9 @@ from keelrl_train.config.loading import merge, read_keys
 from keelrl_train.config.sections import RewardConfig, TrainConfig
 from keelrl_train.data.dataset import Split, open_splits
 from keelrl_train.data.rendering import Renderer
-from keelrl_train.rollout.episodes import Task
+from keelrl_train.rollout.episodes import succeeded
 from keelrl_train.rollout.measuring import pass_at, play_all
+from keelrl_train.rollout.task import Task
 from keelrl_train.run.checkpoints import STATE
 from keelrl_train.run.folder import Record
 from keelrl_train.run.workers import require_plugins, start_clusters
@@ -49,8 +51,8 @@ def evaluate(
     require_plugins(config)
     task = _task(config)
     for_inference = {"weights_path": checkpoint, "init_optimizer": False, "init_reference_model": False}
-    with start_clusters(config) as clusters, clusters.start_policy(config.steps, **for_inference) as policy:
-        rewards = [[episode.reward for episode in group] for group in play_all(policy, task, samples, config.seed)]
+    with start_clusters(config) as clusters, clusters.start_policy(1, **for_inference) as policy, closing(task):
+        rewards = [[one.reward for one in succeeded(group)] for group in play_all(policy, task, samples, config.seed)]
 
     correct = [sum(reward >= threshold for reward in group) for group in rewards]
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
@@ -58,7 +60,7 @@ def evaluate(
         "rows": len(rewards),
         "skipped_rows": len(task.prompts) - len(rewards),
         "samples": samples,
-        "reward": fmean(map(fmean, rewards)),
+        "reward": fmean(map(fmean, filter(None, rewards))),
         "accuracy": fmean(correct) / samples,
         **{f"pass@{k}": fmean(pass_at(k, samples, count) for count in correct) for k in ks},
     }
@@ -96,5 +98,5 @@ def _task(config: TrainConfig) -> Task:
     split = Split.open(data.eval, data.max_eval_rows, "test") if isinstance(data.eval, str) else open_splits(data)[1]
     assert split is not None
     pretrained = Pretrained.open(config.policy)
-    reward = config.reward if config.reward or config.environment else [RewardConfig(function="exact")]
-    return Task(split, Renderer.of(pretrained, data), pretrained.max_length, reward, config.environment)
+    reward = config.reward if config.reward or config.is_multi_turn else [RewardConfig(function="exact")]
+    return Task(split, Renderer.of(pretrained, data), pretrained.max_length, reward, config)

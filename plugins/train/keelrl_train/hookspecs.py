@@ -1,4 +1,4 @@
-"""The hook of this plugin."""
+"""The hooks of this plugin."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -6,6 +6,7 @@ from typing import Protocol
 from keelrl import hookspec
 
 ALGORITHMS = "keelrl_algorithms"
+AGENT_SERVERS = "keelrl_agent_servers"
 
 
 class TrainHooks(Protocol):
@@ -15,3 +16,7 @@ class TrainHooks(Protocol):
 
         One that has a `config_section` also claims the top-level key of its name.
         """
+
+    @hookspec
+    def keelrl_agent_servers(self) -> Mapping[str, type | str]:
+        """Name classes that follow `keelrl_train.rollout.AgentServer`, for the key `agent.server` to choose from."""

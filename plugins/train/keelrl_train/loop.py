@@ -1,6 +1,7 @@
 """The training loop of every algorithm."""
 
 import logging
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +129,7 @@ def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFo
         init_reference_model=algorithm.needs_reference,
         example_rows=algorithm.example_rows(),
     )
-    with policy:
+    with policy, closing(algorithm.inputs):
         run = Run(config=config, output_dir=folder.path, policy=policy)
         callbacks = Callbacks(
             [*load_callbacks(config.callbacks), *monitors(config)], run, start.state.get("callbacks", {})

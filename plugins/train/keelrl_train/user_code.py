@@ -98,17 +98,26 @@ def _awaited(who: str, result: Any) -> Any:
 
     if not inspect.iscoroutine(result):
         return result
-    with _starting_the_loop:
-        future = asyncio.run_coroutine_threadsafe(guarded(result), _event_loop())
+    future = asyncio.run_coroutine_threadsafe(guarded(result), event_loop())
     try:
         return future.result()
     finally:
         future.cancel()
 
 
+def event_loop(anew: bool = False) -> asyncio.AbstractEventLoop:
+    """Return the loop of all the user's async code, since a client is bound to the one that first used it.
+
+    `anew` leaves behind one that is blocked.
+    """
+    with _starting_the_loop:
+        if anew:
+            _start_loop.cache_clear()
+        return _start_loop()
+
+
 @cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    # One loop for all steps, since an async client is bound to the loop that first used it.
+def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     start_thread(loop.run_forever, "keelrl-async")
     return loop

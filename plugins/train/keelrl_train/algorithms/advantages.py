@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -11,10 +12,15 @@ STD_FLOOR = 1e-4
 
 
 def group_advantages(rewards: Tensor, config: GrpoConfig) -> Tensor:
-    """Map rewards [groups, samples] to advantages. A group whose rewards are equal gets exactly 0."""
+    """Map rewards [groups, samples] to advantages. A group whose rewards are equal gets exactly 0.
+
+    NaN marks a failed episode, which gets 0 too, and is as if it had never been sampled.
+    """
     rewards = rewards.double()
     samples = rewards.shape[1]
-    if samples == 1:
+    if rewards.isnan().any():
+        return _without_failed(rewards, config)
+    if samples <= 1:
         return torch.zeros_like(rewards, dtype=torch.float32)
     advantages = rewards - rewards.mean(dim=1, keepdim=True)
     if config.baseline == "leave_one_out":
@@ -23,6 +29,16 @@ def group_advantages(rewards: Tensor, config: GrpoConfig) -> Tensor:
         advantages /= rewards.std(dim=1 if config.scale == "group" else None, keepdim=True) + STD_FLOOR
     varies = (rewards != rewards[:, :1]).any(dim=1, keepdim=True)
     return torch.where(varies, advantages, 0.0).float()
+
+
+def _without_failed(rewards: Tensor, config: GrpoConfig) -> Tensor:
+    kept, advantages = ~rewards.isnan(), torch.zeros_like(rewards, dtype=torch.float32)
+    within_group = attrs.evolve(config, scale="none") if config.scale == "batch" else config
+    for group, members in enumerate(kept):
+        advantages[group, members] = group_advantages(rewards[group, members][None], within_group)[0]
+    if config.scale == "batch":
+        advantages /= rewards[kept].std().nan_to_num(0.0) + STD_FLOOR
+    return advantages
 
 
 def per_term_advantages(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
@@ -34,7 +50,8 @@ def per_term_advantages(terms: Mapping[str, Tensor], weights: Mapping[str, float
         centred = rewards - rewards.nanmean(dim=1, keepdim=True)
         variance = centred.square().nansum(dim=1, keepdim=True) / (rewards.isfinite().sum(dim=1, keepdim=True) - 1)
         total += weights.get(name, 1.0) * (centred / (variance.sqrt() + STD_FLOOR)).nan_to_num(0.0)
-    return (total / (total.std().nan_to_num(0.0) + STD_FLOOR)).float()  # Its mean is 0 already.
+    scored = torch.stack([rewards.isfinite() for rewards in terms.values()]).any(dim=0)
+    return (total / (total[scored].std().nan_to_num(0.0) + STD_FLOOR)).float()  # Its mean is 0 already.
 
 
 def overlong_penalty(length: int, limit: int, share: float) -> float:

@@ -15,8 +15,9 @@ from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.sections import TrainConfig
 from keelrl_train.data.dataset import Examples, Split, open_splits
 from keelrl_train.data.rendering import Renderer, Tokens
-from keelrl_train.rollout.episodes import Episode, Task
+from keelrl_train.rollout.episodes import Episode, TokenRow
 from keelrl_train.rollout.measuring import held_out_metrics, play_all
+from keelrl_train.rollout.task import Task
 from keelrl_train.timing import Stopwatch
 
 Metrics = dict[str, Any]
@@ -36,6 +37,7 @@ class Inputs:
     held_out: Split | None
     pretrained: Pretrained
     renderer: Renderer
+    _tasks: list[Task] = attrs.field(factory=list, init=False)
 
     @classmethod
     def open(cls, config: TrainConfig) -> Self:
@@ -44,7 +46,13 @@ class Inputs:
         return cls(config, train, held_out, pretrained, Renderer.of(pretrained, config.data))
 
     def task(self, split: Split) -> Task:
-        return Task(split, self.renderer, self.pretrained.max_length, self.config.reward, self.config.environment)
+        self._tasks.append(Task(split, self.renderer, self.pretrained.max_length, self.config.reward, self.config))
+        return self._tasks[-1]
+
+    def close(self) -> None:
+        """End the episodes that are still being sampled."""
+        for task in self._tasks:
+            task.close()
 
 
 @attrs.frozen
@@ -122,9 +130,9 @@ class Algorithm(ABC):
         return math.ceil(rows / (self.config.policy.train_global_batch_size or rows))
 
 
-def as_batch(rows: Sequence[Tokens | Episode]) -> BatchedDataDict[Any]:
+def as_batch(rows: Sequence[Tokens | TokenRow]) -> BatchedDataDict[Any]:
     batch: BatchedDataDict[Any] = BatchedDataDict.from_sequences(row.ids for row in rows)
-    batch["token_mask"] = pad_rows([torch.tensor(row.scored) for row in rows])
+    batch["token_mask"] = pad_rows([torch.tensor(row.scored, dtype=torch.bool) for row in rows])
     return batch
 
 

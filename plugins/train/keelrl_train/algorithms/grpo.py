@@ -1,11 +1,8 @@
 """GRPO and its relatives, in one turn or many, in step with sampling or beside it."""
 
 import logging
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from statistics import fmean, pstdev
 from typing import Any
 
 import attrs
@@ -19,7 +16,6 @@ from keelrl_train.algorithms.advantages import group_advantages, overlong_penalt
 from keelrl_train.algorithms.base import (
     Algorithm,
     Inputs,
-    Metrics,
     Preview,
     StepReport,
     as_batch,
@@ -31,8 +27,11 @@ from keelrl_train.algorithms.joints import UserAdvantage, UserLoss
 from keelrl_train.algorithms.losses import GrpoLoss
 from keelrl_train.config.sections import FAMILY
 from keelrl_train.data.rendering import Tokens
-from keelrl_train.rollout.episodes import Episode, Generate
-from keelrl_train.rollout.measuring import term_means
+from keelrl_train.rollout.drivers import Sampler
+from keelrl_train.rollout.episodes import Episode, require_most_succeeded
+from keelrl_train.rollout.groups import Rollout, describe, teaches
+from keelrl_train.rollout.in_flight import InFlight
+from keelrl_train.rollout.play import Prompt
 from keelrl_train.timing import Stopwatch
 
 LOGGER = logging.getLogger("keelrl.train")
@@ -40,28 +39,6 @@ LOGGER = logging.getLogger("keelrl.train")
 MISMATCH_WARNING = 1.05
 ASYNC_IMPORTANCE_CAP = 2.0
 _MEANS_OVER_TOKENS = {"mismatch": "mismatch_sum", "kl": "kl_sum", "clip_fraction": "clipped_tokens"}
-
-
-@attrs.frozen
-class Rollout:
-    """What one step learns from."""
-
-    groups: list[list[Episode]]
-    metrics: Metrics
-    sampled_in_step: int
-
-    @property
-    def episodes(self) -> list[Episode]:
-        return [episode for group in self.groups for episode in group]
-
-    def table(self, measure: Callable[[Episode], float]) -> Tensor:
-        """Return a number of each episode, as `[groups, samples]`."""
-        return torch.tensor([list(map(measure, group)) for group in self.groups], dtype=torch.float64)
-
-    def reward_terms(self) -> dict[str, Tensor]:
-        """Return such a table for each term of the reward, before its weight. It is NaN where a term does not apply."""
-        names = dict.fromkeys(name for episode in self.episodes for name in episode.reward_terms)
-        return {name: self.table(partial(_term, name)) for name in names}
 
 
 class Grpo(Algorithm):
@@ -72,7 +49,7 @@ class Grpo(Algorithm):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         config, options = self.config, self.config.grpo
-        if not config.reward and config.environment is None:
+        if not config.reward and not config.is_multi_turn:
             raise ConfigError(f"reward: {config.algorithm} needs one, such as exact, math or path/to/file.py:name.")
         if options.max_staleness and config.policy.generation.backend is None:
             raise ConfigError("grpo.max_staleness needs a separate generator: set policy.generation.backend.")
@@ -91,10 +68,12 @@ class Grpo(Algorithm):
         self.task = inputs.task(inputs.train)
         self.held_out = inputs.task(inputs.held_out) if inputs.held_out else None
         self.sampled_ahead: list[Rollout] = []
+        self._in_flight = InFlight(self.task, config)
 
     def step(self, policy: Policy, step: int, clock: Stopwatch) -> StepReport:
-        rollout = self.sampled_ahead.pop(0) if self.sampled_ahead else self._roll_out(policy.generate, step, clock)
-        learn = self._learn_while_sampling if self.options.max_staleness else self.learn
+        rollout = self.sampled_ahead.pop(0) if self.sampled_ahead else self._roll_out(policy, step, clock)
+        samples_ahead = self.options.max_staleness and not self.options.in_flight_updates
+        learn = self._learn_while_sampling if samples_ahead else self.learn
         return learn(policy, rollout, step, clock)
 
     def learn(self, policy: Policy, rollout: Rollout, step: int, clock: Stopwatch) -> StepReport:
@@ -113,14 +92,15 @@ class Grpo(Algorithm):
         return StepReport(with_loss_metrics(metrics, sums, self.updates_per_step), self._samples(rollout, batch))
 
     def batch(self, policy: Policy, rollout: Rollout, clock: Stopwatch) -> BatchedDataDict[Any]:
-        """Return the columns that the loss reads, with a row for each episode."""
-        episodes = rollout.episodes
-        batch = as_batch(episodes)
+        """Return the columns that the loss reads, for `rollout.rows`."""
+        rows, episodes = rollout.rows, rollout.episodes
+        episodes = [episodes[owner] for owner in rollout.owners]
+        batch = as_batch(rows)
         batch["rewards"] = torch.tensor([episode.reward for episode in episodes])
-        batch["advantages"] = self.advantages(rollout).flatten(0, 1)
-        batch["sampler_logprobs"] = pad_rows([torch.tensor(episode.logprobs) for episode in episodes])
+        batch["advantages"] = rollout.by_row(self.advantages(rollout))
+        batch["sampler_logprobs"] = pad_rows([torch.tensor(row.logprobs) for row in rows])
         batch["sample_mask"] = torch.tensor([not (self.options.mask_truncated and one.truncated) for one in episodes])
-        if self.updates_per_step > 1:
+        if self.options.updates_per_rollout * self.optimizer_steps_for(len(rows)) > 1 or self.updates_per_step > 1:
             with clock.phase("old_logprobs"):
                 batch["old_logprobs"] = policy.get_scored_logprobs(self._active_only(batch))
         if self.needs_reference:
@@ -136,6 +116,8 @@ class Grpo(Algorithm):
         if self.user_advantage:
             token_mask = as_batch(rollout.episodes)["token_mask"].bool().unflatten(0, rewards.shape)
             terms = rollout.reward_terms()
+            # A failed episode stands at its group's mean, where it moves no baseline.
+            rewards = rewards.where(~rewards.isnan(), rewards.nanmean(dim=1, keepdim=True).nan_to_num(0.0))
             return self.user_advantage(rewards, reward_terms=terms, episodes=rollout.groups, token_mask=token_mask)
         if self.options.per_term:
             weights = {term.label: term.config.weight for term in self.task.reward.terms}
@@ -146,7 +128,7 @@ class Grpo(Algorithm):
         return held_out_report(policy, self.held_out, self.config)
 
     def example_rows(self) -> Iterator[list[int]]:
-        return (prompt.ids for (prompt,) in self.task.prompts.chunks(1))
+        return self.task.example_rows()
 
     def preview(self) -> Preview:
         trial = self.task.trial()
@@ -154,29 +136,40 @@ class Grpo(Algorithm):
 
     def state(self) -> dict[str, Any]:
         # The weights that sampled these will be gone, so a resumed run could not sample them again.
-        return super().state() | {"sampled_ahead": [attrs.asdict(rollout) for rollout in self.sampled_ahead]}
+        ahead = [attrs.asdict(rollout) for rollout in self.sampled_ahead]
+        return super().state() | {"sampled_ahead": ahead, "in_flight": self._in_flight.state()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         super().restore(state)
-        self.sampled_ahead = [
-            Rollout(**saved | {"groups": [[Episode(**episode) for episode in group] for group in saved["groups"]]})
-            for saved in state.get("sampled_ahead", ())
-        ]
+        self.sampled_ahead = [Rollout.from_dict(saved) for saved in state.get("sampled_ahead", ())]
+        self._in_flight.restore(state.get("in_flight", ()))
 
-    def _roll_out(self, generate: Generate, step: int, clock: Stopwatch) -> Rollout:
+    def _roll_out(self, policy: Policy, step: int, clock: Stopwatch, **sampling: bool) -> Rollout:
         """Sample one step's groups. With dynamic sampling, prefer those whose rewards differ."""
         wanted, size = self.config.prompts_per_step, self.config.samples_per_prompt
         groups: list[list[Episode]] = []
         skipped_rows = 0
-        while len(groups) < wanted * self.options.sampling_rounds and sum(map(_teaches, groups)) < wanted:
+
+        def draw() -> tuple[list[Prompt], int]:
+            nonlocal skipped_rows
             seed = seeds.derive(self.config.seed, "rollout", self.position)
             prompts, skipped = self.draw(self.task.prompts)
-            episodes = self.task.play(generate, prompts, size, seed, clock)
-            groups += [episodes[first : first + size] for first in range(0, len(episodes), size)]
             skipped_rows += skipped
-        metrics = _describe(groups) | {"skipped_rows": skipped_rows}
+            return prompts, seed
+
+        while len(groups) < wanted * self.options.sampling_rounds and sum(map(teaches, groups)) < wanted:
+            if self.options.in_flight_updates:
+                episodes = self._in_flight.take(policy, step, draw, clock)
+            else:
+                prompts, seed = draw()
+                episodes = self.task.play(Sampler.of(policy, **sampling), prompts, size, seed, clock)
+            require_most_succeeded([episode.error for episode in episodes])
+            groups += [episodes[first : first + size] for first in range(0, len(episodes), size)]
+        metrics = describe(groups, self.config) | {"skipped_rows": skipped_rows}
         if len(groups) > wanted:
-            groups = sorted(groups, key=_teaches, reverse=True)[:wanted]
+            groups = sorted(groups, key=teaches, reverse=True)[:wanted]
+        if self.options.in_flight_updates:
+            step = self._in_flight.oldest_step([episode for group in groups for episode in group], step)
         return Rollout(groups, metrics, step)
 
     def _learn_while_sampling(self, policy: Policy, rollout: Rollout, step: int, clock: Stopwatch) -> StepReport:
@@ -191,7 +184,7 @@ class Grpo(Algorithm):
             while len(self.sampled_ahead) < wanted:
                 before = self.state()
                 try:
-                    self.sampled_ahead.append(self._roll_out(partial(policy.generate, allow_stale=True), step, clock))
+                    self.sampled_ahead.append(self._roll_out(policy, step, clock, allow_stale=True))
                 except KeelError as error:
                     report = learning.result()
                     self.restore(before)  # Those prompts are drawn again after a resume.
@@ -206,37 +199,12 @@ class Grpo(Algorithm):
         return {**batch, "sample_mask": torch.cat(active)}
 
     def _samples(self, rollout: Rollout, batch: BatchedDataDict[Any]) -> list[dict[str, Any]]:
-        samples = []
-        for row, episode in enumerate(rollout.episodes[: self.config.saved_samples]):
-            advantage = batch["advantages"][row]
-            if advantage.ndim:
-                advantage = advantage[batch["token_mask"][row].bool()].mean().nan_to_num()
-            samples.append(
-                self.task.sample(episode) | {"group": row // len(rollout.groups[0]), "advantage": float(advantage)}
-            )
+        samples, last_rows = [], {owner: row for row, owner in enumerate(rollout.owners)}
+        for number, episode in enumerate(rollout.episodes[: self.config.saved_samples]):
+            samples.append(self.task.sample(episode) | {"group": number // len(rollout.groups[0])})
+            if (row := last_rows.get(number)) is not None:
+                advantage = batch["advantages"][row]
+                if advantage.ndim:
+                    advantage = advantage[batch["token_mask"][row].bool()].mean().nan_to_num()
+                samples[-1]["advantage"] = float(advantage)
         return samples
-
-
-def _term(name: str, episode: Episode) -> float:
-    return episode.reward_terms.get(name, math.nan)
-
-
-def _teaches(group: Sequence[Episode]) -> bool:
-    return any(episode.reward != group[0].reward for episode in group)
-
-
-def _describe(groups: Sequence[Sequence[Episode]]) -> Metrics:
-    """Measure everything that was sampled, whether or not it is trained on."""
-    episodes = [episode for group in groups for episode in group]
-    tokens = sum(sum(episode.scored) for episode in episodes)
-    return {
-        "reward": fmean(episode.reward for episode in episodes),
-        **term_means(episodes, "reward/"),
-        "reward_std": fmean(pstdev(episode.reward for episode in group) for group in groups),
-        "uniform_groups": 1 - fmean(map(_teaches, groups)),
-        # The mean surprise of sampled tokens estimates the entropy, and needs no pass over the vocabulary.
-        "entropy": -sum(sum(episode.logprobs) for episode in episodes) / max(tokens, 1),
-        "response_length": tokens / len(episodes),
-        "truncated": fmean(episode.truncated for episode in episodes),
-        "turns": fmean(episode.turns for episode in episodes),
-    }

@@ -47,7 +47,7 @@ class Supervised(Algorithm):
         self.updates_per_step = self.optimizer_steps_for(self.config.prompts_per_step * len(self.row_names))
         self.examples = self._examples(inputs.train)
         self.held_out = self._examples(inputs.held_out) if inputs.held_out else None
-        is_scored = self.config.reward or self.config.environment
+        is_scored = self.config.reward or self.config.is_multi_turn
         self.held_out_task = inputs.task(inputs.held_out) if inputs.held_out and is_scored else None
 
     @abstractmethod

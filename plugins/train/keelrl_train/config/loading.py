@@ -14,7 +14,10 @@ ConfigSource = TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
 # Keys that may name a file. An index into a list is left out.
 _PATH_KEYS = ("data.train", "data.eval", "policy.model_name")
-_CODE_KEYS = ("reward", "reward.function", "environment", "environment.factory", "loss", "advantage", "callbacks")
+_CODE_KEYS = (
+    *("reward", "reward.function", "loss", "advantage", "callbacks"),
+    *("environment", "environment.factory", "environment_factory", "tools", "agent", "agent.function"),
+)
 
 
 def load_config(config: ConfigSource = None, /, *overrides: str, **keys: Any) -> TrainConfig:
@@ -65,6 +68,7 @@ def _anchor(value: Any, key: str, folder: Path, overridden: set[str]) -> Any:
         return {name: _anchor(item, f"{key}.{name}".lstrip("."), folder, overridden) for name, item in value.items()}
     if isinstance(value, list):
         return [_anchor(item, key, folder, overridden) for item in value]
+    key = key.partition(".")[0] if key.startswith("environment_factory.") else key
     if not isinstance(value, str) or not (key in _PATH_KEYS + _CODE_KEYS or _is_plugins_path(key)):
         return value
     file = value.rpartition(":")[0] if key in _CODE_KEYS else value

@@ -79,9 +79,9 @@ class RewardConfig:
 
 @attrs.frozen(kw_only=True)
 class EnvironmentConfig:
-    """Something that answers the model, for episodes of several turns."""
+    """Something that answers the model, for episodes of several turns. The limits also apply to `tools`."""
 
-    factory: Any = field(validator=user_code)
+    factory: Any = field(default=None, validator=user_code)
     """`path/to/file.py:name` or `module:name` of an `Environment` class. In Python, also the class."""
     options: Mapping[str, Any] = field(factory=dict)
     """Keywords for its constructor."""
@@ -89,6 +89,26 @@ class EnvironmentConfig:
     """Replies of the model in one episode."""
     max_tokens: int | None = field(default=None, validator=positive)
     """Tokens after the prompt, the environment's included: by default, up to the model's limit."""
+    threads: int = field(default=0, validator=non_negative)
+    """Run episodes concurrently, with this many plain calls at a time. At 0, only async code does. For agents too."""
+    timeout_seconds: float | None = field(default=None, validator=positive)
+    """The deadline for each call of the environment, a tool or the agent."""
+    on_error: Literal["stop", "drop"] = "stop"
+    """What a failed episode does: stop the run, or be left out and counted. If most fail, the run stops either way."""
+
+
+@attrs.frozen(kw_only=True)
+class AgentConfig:
+    """A program that plays each episode itself, by calling the policy over HTTP."""
+
+    function: Any = field(validator=user_code)
+    """`path/to/file.py:name` or `module:name` of a function of `(row, endpoint)`. In Python, also the function."""
+    server: str = "openai"
+    """The API that it speaks, from a plugin."""
+    host: str = "127.0.0.1"
+    """The address to listen on. An agent in a container or on another machine needs one that it can reach."""
+    port: int = field(default=0, validator=require(lambda port: 0 <= port < 2**16, "from 0 to 65535"))
+    """0 is any free one."""
 
 
 @attrs.frozen(kw_only=True)
@@ -141,8 +161,12 @@ class GrpoConfig:
     """A weight outside its bounds is moved to the nearer one, or becomes 0."""
     max_staleness: int = field(default=0, validator=non_negative)
     """Async RL: sample while training, with weights up to this many steps old. Needs `policy.generation.backend`."""
+    in_flight_updates: bool = False
+    """With `max_staleness`: the generator takes new weights in mid-response, and episodes go on across steps."""
 
     def __attrs_post_init__(self) -> None:
+        if self.in_flight_updates and not self.max_staleness:
+            raise KeyProblem("in_flight_updates", "needs a max_staleness of 1 or more")
         if (self.importance_floor or 0) > (self.importance_cap or math.inf):
             raise KeyProblem("importance_floor", f"is over importance_cap, {self.importance_cap}")
         is_weighted = self.importance_cap or self.importance_floor or self.max_staleness
@@ -212,6 +236,12 @@ class TrainConfig:
     """One function, or a list of terms to add up. With SFT and DPO it only scores held-out generations."""
     environment: EnvironmentConfig | None = None
     """Makes episodes multi-turn. Its rewards are added to those of `reward`."""
+    tools: tuple[Any, ...] = ()
+    """Functions that the model may call: each `path/to/file.py:name` or `module:name`. In Python, also the function."""
+    environment_factory: Any = None
+    """A class in TRL's style, whose methods are tools. Or a mapping of them, which the column `environment` indexes."""
+    agent: AgentConfig | None = None
+    """An agent to train as it is. It needs the extra `keelrl[agents]`."""
     loss: Any = field(default=None, validator=user_code)
     """A loss in place of the algorithm's: `path/to/file.py:name` or `module:name`. In Python, also the function."""
     advantage: Any = field(default=None, validator=user_code)
@@ -256,6 +286,8 @@ class TrainConfig:
             keys["reward"] = _reward_terms(keys["reward"])
         if isinstance(keys.get("environment"), str) or callable(keys.get("environment")):
             keys["environment"] = {"factory": keys["environment"]}
+        if isinstance(keys.get("agent"), str) or callable(keys.get("agent")):
+            keys["agent"] = {"function": keys["agent"]}
         if isinstance(keys.get("grpo", {}), Mapping):
             keys["grpo"] = {**FAMILY.get(str(keys.get("algorithm")), {}), **keys.get("grpo", {})}
         if keys.get("callbacks") is not None and not isinstance(keys["callbacks"], list | tuple):
@@ -269,7 +301,19 @@ class TrainConfig:
             arguments["policy"] = attrs.evolve(arguments["policy"], seed=arguments["seed"])
         self.__attrs_init__(**arguments)
 
+    @property
+    def is_multi_turn(self) -> bool:
+        factory = self.environment_factory or (self.environment and self.environment.factory)
+        return bool(factory or self.tools or self.agent)
+
     def __attrs_post_init__(self) -> None:
+        environment = self.environment or EnvironmentConfig()
+        if self.environment and not self.is_multi_turn:
+            raise KeyProblem("environment.factory", "this key is required, unless there are tools or an agent")
+        if environment.factory and self.environment_factory:
+            raise KeyProblem("environment_factory", "cannot go with environment.factory")
+        if self.agent and (self.tools or self.environment_factory or environment.factory):
+            raise KeyProblem("agent", "brings its own tools, so it cannot go with tools or an environment's factory")
         for key, followed in (("keep_best", self.keep_best), ("early_stopping", self.early_stopping)):
             if followed and followed.metric.startswith("eval_") and (self.data.eval is None or not self.eval_every):
                 raise KeyProblem(f"{key}.metric", f"{followed.metric} needs data.eval and eval_every")
@@ -282,7 +326,8 @@ class TrainConfig:
         """Return what `from_dict` turns back into an equal config: plain data, and the user's code as it was given."""
         keys = {field.name: unstructure(getattr(self, field.name)) for field in attrs.fields(TrainConfig)}
         sections: dict[str, Any] = keys.pop("sections")
-        return keys | sections | {"loss": self.loss, "advantage": self.advantage, "callbacks": list(self.callbacks)}
+        code = {"loss": self.loss, "advantage": self.advantage, "callbacks": list(self.callbacks)}
+        return keys | sections | code
 
 
 def _algorithm_sections(algorithm: str, given: Mapping[str, Any], plugged_in: list[str]) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from statistics import fmean
 
 from keelrl import Policy
 from keelrl_train import seeds
 from keelrl_train.deadlines import STOP
-from keelrl_train.rollout.episodes import Episode, Task
+from keelrl_train.rollout.drivers import Sampler
+from keelrl_train.rollout.episodes import Episode, require_most_succeeded, succeeded
+from keelrl_train.rollout.task import Task
 from keelrl_train.timing import Stopwatch
 
 ROWS_AT_ONCE = 256
@@ -17,18 +18,23 @@ ROWS_AT_ONCE = 256
 
 def play_all(policy: Policy, task: Task, samples: int, seed: int) -> Iterator[list[Episode]]:
     """Yield the episodes of each prompt in turn. A single sample is greedy."""
-    generate = partial(policy.generate, greedy=samples == 1)
+    sampler, errors = Sampler.of(policy, greedy=samples == 1), []
     for number, prompts in enumerate(task.prompts.chunks(max(1, ROWS_AT_ONCE // samples))):
         STOP.check()
-        episodes = task.play(generate, prompts, samples, seeds.derive(seed, "eval", number), Stopwatch())
+        episodes = task.play(sampler, prompts, samples, seeds.derive(seed, "eval", number), Stopwatch())
+        errors += [episode.error for episode in episodes]
         yield from (episodes[first : first + samples] for first in range(0, len(episodes), samples))
+    task.close()
+    require_most_succeeded(errors)
 
 
 def held_out_metrics(episodes: Sequence[Episode], rows: int) -> dict[str, float]:
-    return {
-        "eval_reward": fmean(episode.reward for episode in episodes),
+    sound = succeeded(episodes)
+    failures = {"eval_failed_episodes": len(episodes) - len(sound)} if len(sound) < len(episodes) else {}
+    return failures | {
+        "eval_reward": fmean(episode.reward for episode in sound),
         **term_means(episodes, "eval_reward/"),
-        "eval_response_length": fmean(sum(episode.scored) for episode in episodes),
+        "eval_response_length": fmean(episode.sampled_tokens for episode in sound),
         "eval_skipped_rows": rows - len(episodes),
     }
 

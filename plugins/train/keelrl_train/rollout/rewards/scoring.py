@@ -20,6 +20,7 @@ Columns = Mapping[str, list[Any]]
 Scores = list[float | None]
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "raw_completions")
+_UNLESS_A_COLUMN = ("conversation", "environments")
 _ONLY_BY_NAME = ("completion_ids", "raw_completions")
 
 
@@ -40,6 +41,7 @@ class Term:
             if parameter.default is parameter.empty
             and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             and parameter.name not in _ALWAYS_GIVEN
+            and (parameter.name not in _UNLESS_A_COLUMN or split.find(parameter.name))
         }
         """The column behind each parameter that the function cannot do without."""
         self._named = named
@@ -101,6 +103,9 @@ class Reward:
         labels = [term.label for term in self.terms]
         if len(set(labels)) < len(labels):
             raise ConfigError(f"reward: the terms {labels} must have different names. Give them a `label`.")
+
+    def asks_for(self, keyword: str) -> bool:
+        return any(keyword in inspect.signature(term.function).parameters for term in self.terms)
 
     def score(self, columns: Columns) -> list[tuple[float, dict[str, float]]]:
         """Return the total and the unweighted terms of each completion. A term that returns None does not apply."""

@@ -1,0 +1,88 @@
+"""Episodes that an agent plays by itself, through a server that a plugin provides."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import attrs
+
+from keelrl import DataError, GenerationConfig, PluginError, discovery
+from keelrl_train.config.sections import AgentConfig
+from keelrl_train.data.dataset import Row
+from keelrl_train.data.rendering import Renderer
+from keelrl_train.hookspecs import AGENT_SERVERS
+from keelrl_train.rollout.calls import Caller
+from keelrl_train.rollout.drivers import Sample, Submit
+from keelrl_train.rollout.episodes import Episode
+from keelrl_train.rollout.play import Rules
+from keelrl_train.rollout.rewards.scoring import finite
+from keelrl_train.user_code import load_callable
+
+WHO = "The agent"
+
+
+@attrs.frozen
+class ChatModel:
+    """What a server must know of a model, beside how to sample from it."""
+
+    name: str
+    renderer: Renderer
+    max_length: int
+    generation: GenerationConfig
+
+
+class AgentServer(Protocol):
+    """Lets agents call the policy, and records what it samples for them."""
+
+    def __init__(self, model: ChatModel, host: str, port: int) -> None:
+        """Start to listen."""
+
+    def record(self, episode: Episode, submit: Submit, seed: int) -> AbstractContextManager[Any]:
+        """Give an agent its endpoint. On the way out that is closed, and `episode` has the tokens and the messages."""
+
+    def close(self) -> None: ...
+
+
+class Agent:
+    """The user's function, and its server, which runs from the first episode until `close`."""
+
+    def __init__(self, config: AgentConfig, model: ChatModel) -> None:
+        self.function: Callable[..., Any] = load_callable(config.function, "agent")
+        if not discovery.names(AGENT_SERVERS):
+            raise PluginError("agent: this needs a server. Install keelrl-plugin-agents, or the extra keelrl[agents].")
+        self._kind: type[AgentServer] = discovery.load(AGENT_SERVERS, config.server)
+        self._config, self._model = config, model
+        self._server: AgentServer | None = None
+
+    def server(self) -> AgentServer:
+        if self._server is None:
+            self._server = self._kind(self._model, self._config.host, self._config.port)
+        return self._server
+
+    def close(self) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            server.close()
+
+
+class AgentPlay:
+    session = None
+
+    def __init__(self, row: Row, seed: int, rules: Rules, agent: Agent, submit: Submit) -> None:
+        self.row = row
+        self.episode = Episode(prompt=copy.deepcopy(row.get(rules.prompt_key)))
+        self._rules, self._function = rules, agent.function
+        self._recording = agent.server().record(self.episode, submit, seed)
+
+    async def run(self, sample: Sample, call: Caller) -> None:
+        with self._rules.failing(self.episode):
+            with self._recording as endpoint:
+                result = await call(WHO, self._function, copy.deepcopy(dict(self.row)), endpoint)
+            if not self.episode.turns:
+                raise DataError(f"{WHO} got no reply from its endpoint. Does it use endpoint.base_url and api_key?")
+            terms = result if isinstance(result, Mapping) else {} if result is None else {"agent": result}
+            for name, reward in terms.items():
+                self.episode.earn(str(name), finite(reward, WHO))
+
+    async def close(self, call: Caller) -> None: ...
