@@ -26,7 +26,7 @@ def launch(tmp_path):
         process = subprocess.Popen(
             [sys.executable, *interpreter_arguments, str(script)],
             cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

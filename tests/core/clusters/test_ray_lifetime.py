@@ -64,8 +64,9 @@ def test_a_killed_driver_leaves_nothing(launch):
 
 def test_several_nodes_joined_by_address(launch):
     driver = launch("""
-        import pytest, ray, socket
+        import os, pytest, ray, socket
         from keelrl import ConfigError, RayVirtualCluster, WorkerError
+        from keelrl.toolkit.clusters.hosting import WithEnvironment
         from tests.core.clusters.machines import several_machines
         from tests.core.clusters.toys import Plain
 
@@ -86,7 +87,9 @@ def test_several_nodes_joined_by_address(launch):
             assert [node for node, _, _ in places] == [large.node_id, large.node_id, small.node_id], places
             assert [local_rank for _, local_rank, _ in places] == ["0", "1", "0"], places
             assert len({(node, gpu) for node, _, gpu in places}) == 3, places
-            generator = cluster.start_workers(Plain, name_prefix="generator", bundles=[1])
+            make = WithEnvironment(Plain, {"QUEUES": "1", "HOME": "lost"})
+            generator = cluster.start_workers(make, name_prefix="generator", bundles=[1])
+            assert generator.call("variables", names=["QUEUES", "HOME"]) == [["1", os.environ["HOME"]]]
             assert generator.call(place)[0][::2] == places[1][::2]
 
             with pytest.raises(ConfigError, match=r"room for \\[2, 1\\]. A bundle takes one GPU"):
@@ -99,6 +102,28 @@ def test_several_nodes_joined_by_address(launch):
             error = waiting.exception(10)
             assert isinstance(error, WorkerError) and error.rank in (0, 1), error
         assert not ray.is_initialized()
+        print("passed", flush=True)
+    """)
+    assert read(driver, "passed") == []
+    assert driver.wait(60) == 0
+
+
+def test_a_worker_takes_its_bundles_gpu_when_ray_leaves_all_visible(launch):
+    driver = launch("""
+        import os
+        os.environ |= {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "6,4"}
+        import ray
+        from keelrl import RayVirtualCluster
+        from tests.core.clusters.machines import several_machines
+        from tests.core.clusters.toys import Plain
+
+        with several_machines(2) as (machines, _):
+            clusters = [RayVirtualCluster([1], address=machines.address) for _ in range(2)]
+            groups = [cluster.start_workers(Plain, name_prefix="alone") for cluster in clusters]
+            found = [group.call(lambda _: (os.environ["LOCAL_RANK"], *ray.get_gpu_ids()))[0] for group in groups]
+            assert sorted(found) == [("0", "6"), ("1", "4")], found
+            for cluster in clusters:
+                cluster.shutdown()
         print("passed", flush=True)
     """)
     assert read(driver, "passed") == []

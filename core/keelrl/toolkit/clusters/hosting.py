@@ -6,11 +6,24 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+import attrs
+
 from keelrl.cluster import Method
 from keelrl.distributed import get_rank_safe, get_world_size_safe
 from keelrl.toolkit.threads import start_thread
 
 _alone = ContextVar("alone", default=False)
+
+
+@attrs.frozen
+class WithEnvironment:
+    """Makes a worker, and names variables for a cluster that starts its process to set before anything is imported."""
+
+    make_worker: Callable[[], object]
+    defaults: Mapping[str, str]
+
+    def __call__(self) -> object:
+        return self.make_worker()
 
 
 def current_rank() -> tuple[int, int]:

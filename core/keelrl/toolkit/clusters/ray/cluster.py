@@ -12,6 +12,7 @@ from keelrl.cluster import Cluster
 from keelrl.errors import ConfigError, WorkerError
 from keelrl.schema import structure
 from keelrl.toolkit.clusters.bundles import assign_bundles
+from keelrl.toolkit.clusters.hosting import WithEnvironment
 from keelrl.toolkit.clusters.ray import session
 from keelrl.toolkit.clusters.ray.actors import ActorGroup
 from keelrl.toolkit.clusters.ray.group import RayWorkerGroup
@@ -78,7 +79,8 @@ class RayVirtualCluster(Cluster):
         actor_group = ActorGroup(name_prefix, [reservation.actor_options(bundle) for bundle in bundles])
         group = RayWorkerGroup(actor_group, self, timeout)
         try:
-            self._settle(actor_group, reservation, bundles)
+            defaults = make_worker.defaults if isinstance(make_worker, WithEnvironment) else {}
+            self._settle(actor_group, reservation, bundles, dict(defaults))
             group.build(make_worker, discovery.registered_plugins(), max(timeout, _LAUNCH_SECONDS))
         except BaseException:
             actor_group.end(WorkerError(f"The workers of {name_prefix} did not start."))
@@ -105,7 +107,9 @@ class RayVirtualCluster(Cluster):
             self._release = weakref.finalize(self, self._reservation.release)
         return self._reservation
 
-    def _settle(self, actor_group: ActorGroup, reservation: Reservation, bundles: list[int]) -> None:
+    def _settle(
+        self, actor_group: ActorGroup, reservation: Reservation, bundles: list[int], defaults: dict[str, str]
+    ) -> None:
         """Give each actor torchrun's variables, and the driver's surroundings."""
         places = actor_group.collect(actor_group.send("locate", [()] * len(bundles)), _LAUNCH_SECONDS)
         _, master_address, master_port = places[0]
@@ -124,7 +128,7 @@ class RayVirtualCluster(Cluster):
                 "LOCAL_WORLD_SIZE": nodes.count(nodes[rank]),
                 "OMP_NUM_THREADS": self._threads or os.environ.get("OMP_NUM_THREADS") or threads[bundle],
             }
-            surroundings.append((_surroundings({name: str(value) for name, value in variables.items()}),))
+            surroundings.append((_surroundings({name: str(value) for name, value in variables.items()}), defaults))
         actor_group.collect(actor_group.send("settle", surroundings), _LAUNCH_SECONDS)
 
 

@@ -87,8 +87,13 @@ class Host:
             self._port_holder.close()
         return os.getpid(), address, port
 
-    def settle(self, surroundings: Surroundings) -> None:
-        os.environ.update(surroundings.environment)
+    def settle(self, surroundings: Surroundings, defaults: dict[str, str]) -> None:
+        os.environ.update(defaults | dict(os.environ) | surroundings.environment)
+        if (index := _gpu_index()) is not None:
+            from keelrl import device
+
+            os.environ["LOCAL_RANK"] = str(index)
+            device.select_device(index)
         with suppress(OSError):  # Another node may not have this folder.
             os.chdir(surroundings.working_directory)
         sys.path += [entry for entry in surroundings.import_path if entry not in sys.path]
@@ -134,3 +139,11 @@ class Host:
             finally:
                 del self._busy_threads[lane]
         return Reply(self._failure, self._log.drain())
+
+
+def _gpu_index() -> int | None:
+    """Find this actor's GPU among those that it sees, if Ray has left it more than that one."""
+    gpus, visible = ray.get_gpu_ids(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not gpus or visible == str(gpus[0]):
+        return None
+    return int(gpus[0]) if visible is None else visible.split(",").index(str(gpus[0]))
