@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from inspect import signature
 from typing import Any, ClassVar, Self
@@ -32,6 +33,7 @@ from keelrl.refit.mixins import ShardSendMixin
 from keelrl.refit.synchronizer import RefitReport
 from keelrl.schema import structure
 from keelrl.toolkit import checkpoint
+from keelrl.toolkit.clusters.hosting import WithEnvironment
 from keelrl.toolkit.clusters.local import LocalCluster
 from keelrl.toolkit.generation.driver import GenerationDriver
 from keelrl.toolkit.generation.requests import resolve_options, with_seeds
@@ -88,7 +90,8 @@ class Policy(PolicyInterface, GenerationInterface):
         # Kept apart, since one thread may generate while another trains.
         self._optimizer_steps, self._generate_calls = saved.progress.optimizer_steps, saved.progress.generate_calls
 
-        make_worker, timeout = partial(self.worker_class, self._setup), self.config.worker_timeout_seconds
+        make_worker = WithEnvironment(partial(self.worker_class, self._setup), self.worker_environment())
+        timeout = self.config.worker_timeout_seconds
         self.workers = self.cluster.start_workers(
             make_worker, name_prefix=name_prefix, bundles=bundles, timeout=timeout
         )
@@ -97,7 +100,7 @@ class Policy(PolicyInterface, GenerationInterface):
         self._finalizer = weakref.finalize(self, _end, self.workers)
         try:
             colocated = self.config.generation.backend is not None and generation_cluster in (None, self.cluster)
-            self.memory_plan = startup.plan_memory(self.workers, colocated)
+            self.memory_plan = startup.plan_memory(self.workers, self.config, colocated)
             """How each device's memory is divided. None on a CPU, and for a backend that states no footprint."""
             if device.has_values():
                 self.pretrained.check_weights()  # One download, rather than one for each rank.
@@ -122,6 +125,10 @@ class Policy(PolicyInterface, GenerationInterface):
 
     def check_layout(self, world_size: int) -> None:
         """Refuse, before any worker starts, a config that this backend cannot run on `world_size` ranks."""
+
+    def worker_environment(self) -> Mapping[str, str]:
+        """Return variables that a Ray worker must have before it starts CUDA. Those that its node sets win."""
+        return {}
 
     @property
     def optimizer_steps(self) -> int:
@@ -172,10 +179,9 @@ class Policy(PolicyInterface, GenerationInterface):
             entropy=getattr(loss_fn, "needs_entropy", False),
             backward=not eval_mode,
         )
-        self.finish_generation()
         call = TrainingCall(self._replicas, loss_fn, pass_options, mbs or self.config.train_micro_batch_size)
         for rows in batching.global_batches(batch, gbs or self.config.train_global_batch_size or batch.size):
-            with self.weights_lock:
+            with self._turn():
                 if call.step(rows, lr=self.config.optimizer.lr * self.config.scheduler.factor(self.optimizer_steps)):
                     self.weights_version += 1
                     self._optimizer_steps += 1
@@ -229,16 +235,16 @@ class Policy(PolicyInterface, GenerationInterface):
     def calibrate_kv_scales(self, data: Batch, margin: float = 1.0) -> dict[str, float]:
         """Return the `kv_scales` of a refit that fit this batch's queries, keys and values into FP8."""
         _require_positive(margin=margin)
-        self.finish_generation()
-        return calibrate_kv_scales(self._replicas, self._checked(data), margin)
+        with self._turn():
+            return calibrate_kv_scales(self._replicas, self._checked(data), margin)
 
     def prepare_for_training(self, *args: Any, **kwargs: Any) -> None:
-        self.finish_generation()
-        self.workers.call("place", model=True, optimizer=True)
+        with self._turn():
+            self.workers.call("place", model=True, optimizer=True)
 
     def prepare_for_lp_inference(self, *args: Any, **kwargs: Any) -> None:
-        self.finish_generation()
-        self.workers.call("place", model=True)
+        with self._turn():
+            self.workers.call("place", model=True)
 
     def prepare_for_generation(self, *args: Any, **kwargs: Any) -> None:
         if self._generator is None:
@@ -258,11 +264,13 @@ class Policy(PolicyInterface, GenerationInterface):
 
     def prepare_weights_for_ipc(self) -> Any:
         """Return each weight's name, with its shape and dtype."""
-        return sharing.ipc_weight_specs(self)
+        with self._turn():
+            return sharing.ipc_weight_specs(self)
 
     def get_weights_ipc_handles(self, key: Any) -> Any:
         """Return, for each device, handles to a weight that another process on its machine can open."""
-        return sharing.ipc_handles(self, key)
+        with self._turn():
+            return sharing.ipc_handles(self, key)
 
     def save_checkpoint(
         self,
@@ -272,7 +280,7 @@ class Policy(PolicyInterface, GenerationInterface):
         background: bool = False,
     ) -> Future[None]:
         """See `PolicyInterface`. With `background`, training may go on at once, and the future has the outcome."""
-        with self.weights_lock:
+        with self._turn():
             progress = checkpoint.Progress(self._optimizer_steps, self._generate_calls)
             return self._files.save(progress, weights_path, optimizer_path, tokenizer_path, background)
 
@@ -285,7 +293,7 @@ class Policy(PolicyInterface, GenerationInterface):
         checkpoint.verify(path)
 
     def export_hf(self, path: StrPath, dtype: torch.dtype = torch.float32) -> None:
-        with self.weights_lock:
+        with self._turn():
             self._files.export(path, dtype)
 
     def shutdown(self) -> bool:
@@ -306,6 +314,13 @@ class Policy(PolicyInterface, GenerationInterface):
             self._generator = SeparateGenerator(self, cluster)
         else:
             self._plain_generator = ExportedGenerator(cluster, self.config, self.tokenizer)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Hold the weights, and the device that a colocated generator shares. Whatever may bring them there must."""
+        with self.weights_lock:
+            self.finish_generation()
+            yield
 
     @property
     def _files(self) -> ModelFiles:
@@ -336,9 +351,8 @@ class Policy(PolicyInterface, GenerationInterface):
     ) -> torch.Tensor:
         needed = ("input_ids", "input_lengths", *(("token_mask", "sample_mask") if scored_only else ()))
         batch = batching.with_masks(BatchedDataDict({k: v for k, v in self._checked(data).items() if k in needed}))
-        self.finish_generation()
         max_rows = _count("micro_batch_size", max_rows) or self.config.logprob_batch_size
-        with self.weights_lock:
+        with self._turn():
             return self._replicas.score(batch, max_rows, self._temperature(temperature), reference)
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 import weakref
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from keelrl import discovery
 from keelrl.cluster import Cluster
 from keelrl.config import GenerationConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
-from keelrl.errors import RefitError, WorkerError
+from keelrl.errors import RefitError
+from keelrl.policy.turns import Turns
 from keelrl.refit.generator import RolloutGenerator
 from keelrl.refit.manifest import KvScales
 from keelrl.refit.synchronizer import RefitReport, Synchronizer
@@ -28,9 +30,14 @@ class SeparateGenerator:
         generator_class = cast(type[RolloutGenerator], discovery.load_generator(str(policy.config.generation.backend)))
         self._policy: Policy = weakref.proxy(policy)  # A cycle would keep a dropped policy's workers running.
         self._colocated = cluster is policy.cluster
+        config = policy.config
         if self._colocated:
-            policy.offload_after_refit()
-        self.generator = generator_class(cluster, policy.config, policy.tokenizer, colocated=self._colocated)
+            policy.offload_after_refit()  # A generator starts awake.
+            if policy.memory_plan is not None:
+                config = config.from_dict(config.to_dict() | {"max_memory_bytes": policy.memory_plan.generator_bytes})
+        self.generator = generator_class(cluster, config, policy.tokenizer, colocated=self._colocated)
+        self.generator.restore_weights = partial(type(policy).refit, self._policy)
+        self.turns = Turns(self._policy, self.generator, self._colocated and not config.generation.concurrent)
         self.generator.version = None  # The policy may have been resumed, or transformed.
         self._kv_scales: KvScales = {}
         self._synchronizer = self._new_synchronizer()
@@ -43,43 +50,39 @@ class SeparateGenerator:
         self, data: BatchedDataDict[Any], options: GenerationConfig, greedy: bool, allow_stale: bool = False
     ) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate from the policy's weights. With `allow_stale`, any whole version does, and training goes on."""
+        while True:
+            self.prepare(allow_stale)
+            with self.generator.lock:
+                if not self.generator.has_discarded:  # Else another thread has taken the device since.
+                    return self.generator.sample(data, options, greedy)
+
+    def prepare(self, allow_stale: bool) -> None:
+        """Give the generator the device, and the policy's weights unless stale ones will do."""
         if not allow_stale or self.version is None:
             with self._policy.weights_lock:
                 if self.version != self._policy.weights_version:
                     self.refit()
-                elif self._colocated:
-                    self._policy.offload_after_refit()
-        return self.generator.sample(data, options, greedy)
+                    return
+        self.turns.to_generator()
 
     def refit(self, kv_scales: KvScales | None = None) -> RefitReport:
         """Send the policy's present weights. Scales, once given, go with every later refit too."""
-        with self._policy.weights_lock, self.generator.lock:
-            if self._colocated:
-                self._policy.offload_before_refit()
+        with self._policy.weights_lock, self.generator.lock, self.turns.refitting():
             self._rejoin()
             if kv_scales is not None:
                 self._synchronizer.check(kv_scales)
                 self._kv_scales = {name: float(scale) for name, scale in kv_scales.items()}
-            self.generator.version = None
+            self.generator.version, self.generator.has_discarded = None, False
             try:
                 report = self._synchronizer.refit(self._kv_scales)
             except RefitError:
                 self.generator.needs_restart = "rollout" in self._synchronizer.ended
                 raise
             self.generator.version = self._policy.weights_version
-            if self._colocated:
-                self._policy.offload_after_refit()
             return report
 
     def sleep(self) -> None:
-        """Make room for a colocated policy, unless another thread is generating while it trains."""
-        if self._colocated and not self.generator.needs_restart and self.generator.lock.acquire(blocking=False):
-            try:
-                self.generator.finish_generation()
-            except WorkerError as error:  # It holds no memory now, and training does not need it.
-                LOGGER.warning("The generator is gone, and will be restarted when it is next needed: %s", error)
-            finally:
-                self.generator.lock.release()
+        self.turns.to_policy()
 
     def release_policy_memory(self) -> None:
         """Let go of the policy's weights before they are offloaded."""
@@ -95,6 +98,7 @@ class SeparateGenerator:
             if self._colocated:
                 self._policy.offload_after_refit()
             self.generator.restart()
+            self.turns.to_policy()
         if self._synchronizer.rollout is not self.generator.workers:
             self._synchronizer.disconnect()
             self._synchronizer = self._new_synchronizer()

@@ -12,6 +12,7 @@ from keelrl.cluster import Cluster, WorkerGroup
 from keelrl.config import ParallelConfig, PolicyConfig
 from keelrl.errors import ConfigError
 from keelrl.interfaces import PolicyInterface
+from keelrl.refit.generator import RolloutGenerator
 from keelrl.schema import marked
 from keelrl.toolkit.checkpoint import Saved
 from keelrl.toolkit.generation.requests import resolve_options
@@ -43,12 +44,17 @@ def check_config(config: PolicyConfig, pretrained: Pretrained, tokenizer: Any) -
         discovery.load_transport(options.refit_transport)
 
 
-def plan_memory(workers: WorkerGroup, colocated: bool) -> MemoryPlan | None:
+def plan_memory(workers: WorkerGroup, config: PolicyConfig, colocated: bool) -> MemoryPlan | None:
     """Give every rank the plan of the one with the least room, or refuse a job that cannot fit."""
     plans = workers.call(budget.propose, colocated=colocated)
     if None in plans:
         return None
     plan: MemoryPlan = min(plans, key=lambda each: each.capacity.budget)
+    generator = discovery.load_generator(str(config.generation.backend)) if colocated else object
+    if issubclass(generator, RolloutGenerator):
+        plan = attrs.evolve(
+            plan, generator_weights=plan.generator_weights // generator.planned_ranks_per_replica(config)
+        )
     advice.check(plan)
     workers.call(budget.adopt, plan=plan)
     return plan

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -49,6 +49,10 @@ class RolloutGenerator(GenerationInterface):
         """The policy's `weights_version` that the workers hold whole, or None if they hold no such thing."""
         self.needs_restart = False
         """Whether the workers have died or frozen."""
+        self.has_discarded = False
+        """Whether the workers dropped their weights in `vacate`."""
+        self.restore_weights: Callable[[], object] = lambda: None
+        """Set by a policy, to refit a generator that is used after that."""
         self._setup = RolloutSetup(
             config=self.config, pretrained=self.pretrained, tokenizer=self.tokenizer, colocated=colocated
         )
@@ -71,14 +75,21 @@ class RolloutGenerator(GenerationInterface):
     def make_worker(setup: RolloutSetup) -> RolloutWorker:
         """Build one rank, on its bundle."""
 
+    @classmethod
+    def planned_ranks_per_replica(cls, config: PolicyConfig) -> int:
+        """Return how many ranks will share one copy of the model, for a policy's memory plan."""
+        return 1
+
     def ranks_per_replica(self) -> int:
         """Return how many ranks share one copy of the model, or refuse a config that cannot work."""
-        return 1
+        return self.planned_ranks_per_replica(self.config)
 
     def generate(self, data: Batch, greedy: bool = False, **overrides: Any) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate from the weights of `version`. `overrides` replace keys of the `generation` section."""
         options = resolve_options(self.config.generation, overrides, self.pretrained, self.tokenizer)
         batch = batching.checked(data, self.pretrained.vocab_size, self.pretrained.max_length)
+        if self.has_discarded:
+            self.restore_weights()
         with self.lock:
             prompts = with_seeds(batch, self.config.seed, self._calls)
             self._calls += not greedy and "seeds" not in data
@@ -103,6 +114,13 @@ class RolloutGenerator(GenerationInterface):
     def finish_generation(self, *args: Any, **kwargs: Any) -> None:
         with self.lock:
             self._call(_sleep, [{}] * self.workers.size)
+
+    def vacate(self) -> None:
+        """Sleep for a policy that can send the weights again, so that workers need not keep a copy of them."""
+        with self.lock:
+            if any(self._call(_discard, [{}] * self.workers.size)) and self.version is not None:
+                self.version, self.has_discarded = None, True
+            self.finish_generation()
 
     def restart(self) -> None:
         """Replace the workers with new ones, which refuse to generate until they have been refitted."""
@@ -142,6 +160,11 @@ class RolloutGenerator(GenerationInterface):
 def _sample(worker: RolloutWorker, requests: list[Request], options: GenerationConfig, greedy: bool) -> list[Response]:
     worker.wake()
     return worker.sample(requests, options, greedy)
+
+
+def _discard(worker: RolloutWorker) -> bool:
+    calls.release_direct(worker)
+    return worker.discard_weights()
 
 
 def _sleep(worker: RolloutWorker) -> None:

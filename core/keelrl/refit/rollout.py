@@ -29,7 +29,10 @@ class RolloutSetup:
     pretrained: Pretrained
     tokenizer: Any
     colocated: bool = False
-    """Whether a policy's workers are on the same devices, so that the generator will be asked to sleep."""
+    """Whether a policy's workers are on the same devices, so that the generator may be asked to sleep.
+
+    `config.max_memory_bytes` is then the generator's share of a device, if the policy has a memory plan.
+    """
 
     @property
     def precision(self) -> Literal["float32", "bfloat16"] | None:
@@ -74,6 +77,10 @@ class RolloutWorker(ABC):
 
     def sleep(self) -> None:
         """Give device memory up to a colocated policy, keeping the weights."""
+
+    def discard_weights(self) -> bool:
+        """Called before `sleep` when a refit can bring the weights back. Return true if they were dropped for that."""
+        return False
 
     def wake(self, *, weights_only: bool = False) -> None:
         """Take it back. A refit needs only the weights. Cheap if they are there."""

@@ -1,7 +1,7 @@
 """The `vllm` section of a policy's config."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 from attrs import field
@@ -25,10 +25,12 @@ class VllmConfig:
 
     tensor_parallel_size: int = field(default=1, validator=positive)
     """Ranks in one replica."""
-    gpu_memory_utilization: float = field(
-        default=0.6, validator=require(lambda share: 0 < share <= 1, "above 0 and at most 1")
+    gpu_memory_utilization: float | None = field(
+        default=None, validator=require(lambda share: 0 < share <= 1, "above 0 and at most 1")
     )
-    """The share of a GPU for weights and cache. A colocated generator gives it back while the policy trains."""
+    """The share of a GPU for weights and cache: by default 0.9 of its own, or what a colocated policy's plan leaves."""
+    sleep_level: Literal[1, 2] = 2
+    """How it makes room for a colocated policy: 1 copies its weights to the host, 2 drops them until the next refit."""
     enable_prefix_caching: bool = True
     """Compute a shared prefix once. Every refit empties the cache."""
     enforce_eager: bool = False

@@ -1,6 +1,6 @@
 """The driver's handle on vLLM's workers."""
 
-from keelrl import ConfigError
+from keelrl import ConfigError, PolicyConfig
 from keelrl.refit import RolloutGenerator, RolloutSetup, RolloutWorker
 from keelrl_vllm.config import VllmConfig
 
@@ -21,13 +21,17 @@ class VllmGeneration(RolloutGenerator):
 
         return VllmWorker(setup)
 
+    @classmethod
+    def planned_ranks_per_replica(cls, config: PolicyConfig) -> int:
+        return config.section("vllm", VllmConfig).tensor_parallel_size
+
     def ranks_per_replica(self) -> int:
         if self.pretrained.quantization:
             raise ConfigError(
                 f"vLLM would keep {self.pretrained.name} quantized, and a refit sends unquantized weights. "
                 "Start from an unquantized copy, which policy.export_hf writes."
             )
-        ranks = self.config.section("vllm", VllmConfig).tensor_parallel_size
+        ranks = super().ranks_per_replica()
         heads = getattr(self.pretrained.hf_config.get_text_config(), "num_attention_heads", ranks)
         if heads % ranks:
             raise ConfigError(

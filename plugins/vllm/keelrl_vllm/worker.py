@@ -9,13 +9,15 @@ from torch import Tensor
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 
-from keelrl import GenerationConfig, RefitError, device
+from keelrl import ConfigError, GenerationConfig, RefitError
 from keelrl.distributed import DistributedInitConfig, torch_distributed_init
 from keelrl.refit import Manifest, RolloutSetup, RolloutWorker, Slot
 from keelrl.schema import KeyProblem, suggest
 from keelrl.toolkit.generation import Request, Response, StopRule
 from keelrl_vllm import compat
+from keelrl_vllm.arguments import engine_arguments
 from keelrl_vllm.config import VllmConfig
 from keelrl_vllm.weights import LiveWeights
 
@@ -31,7 +33,8 @@ class VllmWorker(RolloutWorker):
             torch_distributed_init(DistributedInitConfig(distributed_timeout_minutes=minutes))
             os.environ["LOCAL_RANK"] = str(self.device.index or 0)  # vLLM takes it for an index among visible GPUs.
         with compat.random_state_kept():
-            self.engine = LLMEngine.from_engine_args(self._engine_args())
+            # In this context vLLM sizes its batches for the GPU, as for offline work. Its default is 2,048 tokens.
+            self.engine = LLMEngine.from_engine_args(self._engine_args(), UsageContext.LLM_CLASS)
         compat.forget_eos_ids(self.engine)
         worker = compat.local_worker(self.engine)
         self._temperature = compat.Temperature(worker.get_model())
@@ -39,35 +42,20 @@ class VllmWorker(RolloutWorker):
         self._asleep: set[str] = set()
 
     def _engine_args(self) -> Any:
-        config, options = self.setup.config, self.options
         known = [field.name for field in dataclasses.fields(EngineArgs)]
-        for name in options.engine_kwargs:
+        for name in self.options.engine_kwargs:
             if name not in known:
                 raise KeyProblem(f"vllm.engine_kwargs.{name}", f"vLLM has no such argument. {suggest(name, known)}")
-        arguments = {
-            "model": str(self.setup.pretrained.folder()),
-            "hf_overrides": dict(config.hf_config_overrides),
-            "trust_remote_code": config.trust_remote_code,
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "seed": config.seed,
-            "max_model_len": config.max_total_sequence_length,
-            "max_num_seqs": config.generation.batch_size,
-            "tensor_parallel_size": options.tensor_parallel_size,
-            "distributed_executor_backend": "external_launcher" if options.tensor_parallel_size > 1 else "uni",
-            "gpu_memory_utilization": options.gpu_memory_utilization,
-            "enable_prefix_caching": options.enable_prefix_caching,
-            "enforce_eager": options.enforce_eager,
-            "enable_sleep_mode": self.setup.colocated and device.has_cuda(),
-            "logprobs_mode": "raw_logprobs",
-            "skip_tokenizer_init": True,
-            "generation_config": "vllm",
-            "disable_log_stats": True,
-            "use_tqdm_on_load": False,
-            "disable_custom_all_reduce": True,  # It needs to see its peers' GPUs, and a Ray actor sees only its own.
-        }
-        if self.device.type == "cuda" and options.tensor_parallel_size == 1:  # Otherwise it takes the first GPU.
-            arguments["device_ids"] = [self.device.index]
-        return EngineArgs(**arguments | dict(options.engine_kwargs))
+        return EngineArgs(**engine_arguments(self.setup))
+
+    def _require_room(self, request: Request) -> None:
+        """vLLM would end the row early, as if the job had asked for that."""
+        tokens, room = len(request.prompt) + request.max_new_tokens, self.engine.model_config.max_model_len
+        if tokens > room:
+            raise ConfigError(
+                f"A row may reach {tokens} tokens, but vLLM's cache has room for {room}. Lower "
+                "max_total_sequence_length, or raise vllm.gpu_memory_utilization or vllm.tensor_parallel_size."
+            )
 
     def sample(self, requests: Sequence[Request], options: GenerationConfig, greedy: bool) -> list[Response]:
         self._temperature.value = options.temperature
@@ -75,6 +63,7 @@ class VllmWorker(RolloutWorker):
         rows = [row for row, request in enumerate(requests) if request.max_new_tokens > 0]
         try:
             for row in rows:
+                self._require_room(requests[row])
                 prompt = tokens_input(requests[row].prompt.tolist())
                 self.engine.add_request(str(row), prompt, _sampling_params(requests[row], options, greedy))
             self._run(responses, StopRule(options, self.decode))
@@ -108,10 +97,18 @@ class VllmWorker(RolloutWorker):
         if not self.engine.reset_prefix_cache():
             raise RefitError("vLLM kept its prefix cache, which holds keys and values of the old weights.")
 
+    def discard_weights(self) -> bool:
+        discards = self.options.sleep_level == 2 and "weights" not in self._asleep
+        if discards:
+            self._sleep(level=2)
+        return discards
+
     def sleep(self) -> None:
+        self._sleep(level=1)
+
+    def _sleep(self, level: int) -> None:
         if self.setup.colocated and "weights" not in self._asleep:
-            self.wake()  # vLLM ignores the order to sleep while any part of it does.
-            self.engine.sleep(level=1)
+            self.engine.sleep(level=level)
             self._asleep = {"weights", "kv_cache"}
 
     def wake(self, *, weights_only: bool = False) -> None:

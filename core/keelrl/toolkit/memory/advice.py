@@ -36,10 +36,11 @@ def check(plan: MemoryPlan) -> None:
     needs = f"{config.model_name} needs {_size(least)} on each device before any activations ({listed})"
     if least > total:
         raise DoesNotFit(f"{needs}, but has {_size(total)}. {_try(keys)}")
-    if plan.generator_weights > total:
+    if plan.generator_weights + footprint.weights > total:
         raise DoesNotFit(
             f"The generator's copy of {config.model_name} needs {_size(plan.generator_weights)} on each device, "
-            f"but has {_size(total)}. {_try([_SEPARATE_GENERATOR])}"
+            f"beside the policy's {_size(footprint.weights)} in a refit, but has {_size(total)}. "
+            + _try([_SEPARATE_GENERATOR])
         )
     if least > budget or (footprint.gradients and plan.longest_pass < plan.micro_batch_tokens):
         LOGGER.warning("Memory is tight: %s, of the %s that are safe to use. %s", needs, _size(budget), _try(keys))

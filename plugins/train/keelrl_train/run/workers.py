@@ -36,7 +36,11 @@ class Clusters:
         """Start the backend's policy, with a schedule over `optimizer_steps` unless the config gives its length."""
         scheduler = self.config.policy.scheduler
         scheduler = attrs.evolve(scheduler, total_steps=scheduler.total_steps or optimizer_steps)
-        config = PolicyConfig.from_dict(self.config.policy.to_dict() | {"scheduler": scheduler})
+        generation = self.config.policy.generation
+        generation = attrs.evolve(generation, concurrent=generation.concurrent or self.config.grpo.max_staleness > 0)
+        config = PolicyConfig.from_dict(
+            self.config.policy.to_dict() | {"scheduler": scheduler, "generation": generation}
+        )
         return start_policy(self.config.backend, self.training, config, generation_cluster=self.generation, **keywords)
 
 
