@@ -174,6 +174,8 @@ class PolicyConfig:
     """The learning-rate schedule."""
     max_grad_norm: float | None = field(default=1.0, validator=positive)
     """Clip the gradient to this norm. None turns clipping off."""
+    head: Literal["logprobs", "value"] = "logprobs"
+    """With `value`, the model gives one number at each token and cannot sample: a critic or a reward model."""
     lora: LoraConfig | None = None
     """Train adapters only."""
     generation: GenerationConfig = field(factory=GenerationConfig)

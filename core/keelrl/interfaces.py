@@ -27,6 +27,7 @@ class LossFunction(Protocol):
     Rows are always whole, and rows with the same `data["unit_id"]` are always together. Optional attributes:
 
     - `needs_entropy = True` adds `data["entropy"]`, laid out like `logprobs` and with a gradient.
+    - `needs_topk = True` adds `data["topk_logprobs"] [B, S, k]`, those of the tokens in `data["topk_ids"]`.
     - `temperature` replaces `generation.temperature`. Supervised losses set it to 1.
     - `active_rows(data) -> bool [B]` marks the rows that add to any term. The others are never computed or shown to
       the loss, unless they share a unit with an active row. They still count in the denominators.
@@ -95,6 +96,8 @@ class PolicyInterface(_Resource):
 
     supports_lora: ClassVar[bool] = False
     """Whether this backend follows `config.lora` and has `save_adapter`. Otherwise such a config is refused."""
+    supports_value_head: ClassVar[bool] = False
+    """Likewise for `config.head`."""
 
     @abstractmethod
     def get_logprobs(self, data: Batch) -> BatchedDataDict[Any]:

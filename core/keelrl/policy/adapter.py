@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 from keelrl import discovery
 from keelrl.cluster import Cluster
@@ -49,6 +49,12 @@ class _PlainPolicy:
         self.weights_version = 0
         self.weights_lock = threading.RLock()
         self._batcher = Batcher()
+
+    @property
+    def named_models(self) -> NoReturn:
+        raise ConfigError(
+            f"The backend {type(self._policy).__name__} cannot run further models: it is no keelrl.Policy."
+        )
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._policy, name)

@@ -14,6 +14,7 @@ from keelrl.toolkit.packing.batching import Data, rows_to_forward, unit_ids
 from keelrl.toolkit.packing.planner import MicroBatch, plan
 from keelrl.toolkit.worker import passes
 from keelrl.toolkit.worker.base import Placement, micro_batch_limits
+from keelrl.toolkit.worker.heads import OutputHead
 
 
 @attrs.frozen
@@ -48,11 +49,12 @@ class Replicas:
         by_replica = {p.replica: answer for p, answer in zip(self.placements, answers, strict=True) if p.reports}
         return [by_replica[replica] for replica in range(len(self))]
 
-    def score(self, batch: Data, max_rows: int | None, temperature: float, reference: bool) -> Tensor:
+    def score(self, batch: Data, max_rows: int | None, temperature: float, reference: bool, head: OutputHead) -> Tensor:
         shares = self.plan(batch, max_rows)
-        answers = self.reported(self.run(passes.score, batch, shares, temperature=temperature, reference=reference))
-        logprobs = torch.zeros(batch["input_ids"].shape, dtype=torch.float32)
+        options = {"temperature": temperature, "reference": reference, "head": head}
+        answers = self.reported(self.run(passes.score, batch, shares, **options))
+        numbers = torch.zeros(*batch["input_ids"].shape, head.width, dtype=torch.float32)
         for share, answer in zip(shares, answers, strict=True):
             for rows, values in zip(share, answer, strict=True):
-                logprobs[rows] = values
-        return logprobs
+                numbers[rows] = values
+        return numbers

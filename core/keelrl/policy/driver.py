@@ -26,6 +26,7 @@ from keelrl.policy.dispatch import Replicas
 from keelrl.policy.exported import ExportedGenerator
 from keelrl.policy.kv_scales import calibrate_kv_scales
 from keelrl.policy.model_files import ModelFiles
+from keelrl.policy.named import NamedModels
 from keelrl.policy.separate import SeparateGenerator
 from keelrl.policy.training import TrainingCall, step_meter
 from keelrl.refit.generator import RolloutGenerator
@@ -42,6 +43,7 @@ from keelrl.toolkit.packing import batching
 from keelrl.toolkit.packing.batching import Data
 from keelrl.toolkit.worker import passes
 from keelrl.toolkit.worker.base import Pass, PolicyWorker, WorkerSetup
+from keelrl.toolkit.worker.heads import GivenIds, OutputHead, TopK, Value
 
 
 class Policy(PolicyInterface, GenerationInterface):
@@ -95,6 +97,8 @@ class Policy(PolicyInterface, GenerationInterface):
         self.workers = self.cluster.start_workers(
             make_worker, name_prefix=name_prefix, bundles=bundles, timeout=timeout
         )
+        self.named_models = NamedModels(self, weights, moments, workers_per_node=workers_per_node)
+        """Further models on the same devices."""
         self._generator: SeparateGenerator | None = None
         self._plain_generator: ExportedGenerator | None = None
         self._finalizer = weakref.finalize(self, _end, self.workers)
@@ -137,7 +141,7 @@ class Policy(PolicyInterface, GenerationInterface):
 
     def get_logprobs(self, data: Batch, temperature: float | None = None, scored_only: bool = False) -> Data:
         """See `PolicyInterface`. With `scored_only`, what the batch's masks leave out is 0 and is not computed."""
-        return BatchedDataDict(logprobs=self._score(data, None, temperature, scored_only, reference=False))
+        return BatchedDataDict(logprobs=self._score(data, None, temperature, scored_only, reference=False)[..., 0])
 
     def get_reference_policy_logprobs(
         self,
@@ -148,7 +152,7 @@ class Policy(PolicyInterface, GenerationInterface):
     ) -> Data:
         if not self._setup.init_reference_model:
             raise ConfigError("This policy has no reference model: it was built with init_reference_model=False.")
-        logprobs = self._score(data, micro_batch_size, temperature, scored_only, reference=True)
+        logprobs = self._score(data, micro_batch_size, temperature, scored_only, reference=True)[..., 0]
         return BatchedDataDict(reference_logprobs=logprobs, logprobs=logprobs)
 
     def get_scored_logprobs(
@@ -157,6 +161,23 @@ class Policy(PolicyInterface, GenerationInterface):
         score = self.get_reference_policy_logprobs if reference else self.get_logprobs
         logprobs: torch.Tensor = score(data, temperature=temperature, scored_only=True)["logprobs"]
         return logprobs
+
+    def get_topk_logprobs(
+        self, data: Batch, k: int, temperature: float | None = None, among: int | None = None
+    ) -> Data:
+        """Return `topk_ids` and `topk_logprobs [B, S, k]`: the likeliest tokens wherever the batch's masks are set.
+
+        With `among`, the distribution is over only that many first ids.
+        """
+        among = min(among or self.pretrained.vocab_size, self.pretrained.vocab_size)
+        if not 0 < k <= among:
+            raise ConfigError(f"k must be from 1 to the {among} tokens of the vocabulary, not {k}.")
+        logprobs, ids = self._score(data, None, temperature, True, reference=False, head=TopK(k, among)).chunk(2, -1)
+        return BatchedDataDict(topk_ids=ids.long(), topk_logprobs=logprobs)
+
+    def get_values(self, data: Batch) -> Data:
+        """Return `values [B, S]` from a value head: at i, that of the tokens before i, wherever the masks are set."""
+        return BatchedDataDict(values=self._score(data, None, None, True, reference=False, head=Value())[..., 0])
 
     def train(
         self,
@@ -174,12 +195,18 @@ class Policy(PolicyInterface, GenerationInterface):
         batch = batching.with_masks(self._checked(data))
         if batch.size == 0:
             raise DataError("There is nothing to train on: the batch has no rows.")
+        head = Value() if self.config.head == "value" else OutputHead()
+        if getattr(loss_fn, "needs_topk", False) or getattr(loss_fn, "needs_entropy", False):
+            self._require_head("logprobs")
+        if getattr(loss_fn, "needs_topk", False):
+            batch["topk_ids"] = batching.checked_topk_ids(batch, self.pretrained.vocab_size)
+            head = GivenIds(batch["topk_ids"].shape[2])
         pass_options = Pass(
             temperature=self._temperature(getattr(loss_fn, "temperature", None)),
             entropy=getattr(loss_fn, "needs_entropy", False),
             backward=not eval_mode,
         )
-        call = TrainingCall(self._replicas, loss_fn, pass_options, mbs or self.config.train_micro_batch_size)
+        call = TrainingCall(self._replicas, loss_fn, pass_options, mbs or self.config.train_micro_batch_size, head)
         for rows in batching.global_batches(batch, gbs or self.config.train_global_batch_size or batch.size):
             with self._turn():
                 if call.step(rows, lr=self.config.optimizer.lr * self.config.scheduler.factor(self.optimizer_steps)):
@@ -194,6 +221,7 @@ class Policy(PolicyInterface, GenerationInterface):
 
         With `allow_stale`, a separate generator keeps the version that it has, and does not wait for `train`.
         """
+        self._require_head("logprobs")
         options = resolve_options(self.config.generation, overrides, self.pretrained, self.tokenizer)
         prompts = with_seeds(self._checked(data), self.config.seed, self._generate_calls)
         if not greedy and "seeds" not in data:
@@ -211,6 +239,7 @@ class Policy(PolicyInterface, GenerationInterface):
         self, token_ids: Sequence[int], seed: int | None = None, *, allow_stale: bool = False, **options: Any
     ) -> Future[Completion]:
         """See `GenerationInterface`, and `generate` for `allow_stale`."""
+        self._require_head("logprobs")
 
         def generate(data: Batch, **keywords: Any) -> tuple[Batch, int]:
             with self.weights_lock:
@@ -282,7 +311,10 @@ class Policy(PolicyInterface, GenerationInterface):
         """See `PolicyInterface`. With `background`, training may go on at once, and the future has the outcome."""
         with self._turn():
             progress = checkpoint.Progress(self._optimizer_steps, self._generate_calls)
-            return self._files.save(progress, weights_path, optimizer_path, tokenizer_path, background)
+            background = background and not self.named_models.any_trained  # Their folders lie inside this one's.
+            saving = self._files.save(progress, weights_path, optimizer_path, tokenizer_path, background)
+            self.named_models.save(weights_path, optimizer_path)
+            return saving
 
     def start_checkpoint(self, weights_path: StrPath, optimizer_path: StrPath | None = None) -> Future[None]:
         return self.save_checkpoint(weights_path, optimizer_path, background=True)
@@ -300,6 +332,7 @@ class Policy(PolicyInterface, GenerationInterface):
         generator, self._generator, self._plain_generator = self._generator or self._plain_generator, None, None
         if generator is not None:
             generator.shutdown()
+        self.named_models.shutdown()
         self._finalizer()
         return True
 
@@ -338,6 +371,10 @@ class Policy(PolicyInterface, GenerationInterface):
             )
         return self._generator
 
+    def _require_head(self, head: str) -> None:
+        if self.config.head != head:
+            raise ConfigError(f"This needs a model with head: {head}, and this one has head: {self.config.head}.")
+
     def _checked(self, data: Batch) -> Data:
         self._require_alive()
         return batching.checked(data, self.pretrained.vocab_size, self.max_length)
@@ -347,13 +384,22 @@ class Policy(PolicyInterface, GenerationInterface):
         return override or self.config.generation.temperature
 
     def _score(
-        self, data: Batch, max_rows: int | None, temperature: float | None, scored_only: bool, reference: bool
+        self,
+        data: Batch,
+        max_rows: int | None,
+        temperature: float | None,
+        scored_only: bool,
+        reference: bool,
+        head: OutputHead | None = None,
     ) -> torch.Tensor:
+        self._require_head("value" if isinstance(head, Value) else "logprobs")
         needed = ("input_ids", "input_lengths", *(("token_mask", "sample_mask") if scored_only else ()))
         batch = batching.with_masks(BatchedDataDict({k: v for k, v in self._checked(data).items() if k in needed}))
         max_rows = _count("micro_batch_size", max_rows) or self.config.logprob_batch_size
         with self._turn():
-            return self._replicas.score(batch, max_rows, self._temperature(temperature), reference)
+            return self._replicas.score(
+                batch, max_rows, self._temperature(temperature), reference, head or OutputHead()
+            )
 
 
 def _end(workers: WorkerGroup) -> None:

@@ -48,7 +48,7 @@ class ModelFiles:
         def write_extras(folder: Path) -> None:
             for name, content in files.items():
                 (folder / name).write_bytes(content)
-            self.setup.pretrained.save_config(folder, dtype)
+            self.setup.pretrained.save_config(folder, dtype, self.setup.config.head == "value")
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
 

@@ -80,6 +80,12 @@ def check_backend(config: PolicyConfig, backend: type[PolicyInterface]) -> None:
         raise ConfigError(
             f"lora: the backend {backend.__name__} has no LoRA. Use another, or drop the key to train all."
         )
+    if config.head == "value" and not backend.supports_value_head:
+        raise ConfigError(f"head: the backend {backend.__name__} has no value head.")
+    if config.head == "value" and config.lora is not None:
+        raise ConfigError("head: a model with a value head trains all its weights, so it takes no lora.")
+    if config.head == "value" and (other := config.generation.backend or "".join(transform_names(config)[:1])):
+        raise ConfigError(f"head: a model with a value head does not work with {other}.")
     for name in config.sections.keys() & set(discovery.names("keelrl_policy_backends")):
         section = config.sections[name]
         for key in marked(type(section), "changes_result"):

@@ -19,6 +19,7 @@ from keelrl.toolkit.packing import batching
 from keelrl.toolkit.packing.batching import Data
 from keelrl.toolkit.worker import passes
 from keelrl.toolkit.worker.base import Pass, PolicyWorker
+from keelrl.toolkit.worker.heads import OutputHead
 
 LOGGER = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class TrainingCall:
     loss_fn: LossFunction
     pass_options: Pass
     max_rows: int | None
+    head: OutputHead
 
     losses: list[float] = attrs.field(factory=list)
     metrics: dict[str, list[Any]] = attrs.field(factory=lambda: defaultdict(list))
@@ -60,7 +62,14 @@ class TrainingCall:
         batch = batching.active_rows(batch, self.loss_fn)
         shares = self.replicas.plan(batch, self.max_rows)
         answers = self.replicas.run(
-            passes.train, batch, shares, loss_fn=self.loss_fn, counts=counts, pass_options=self.pass_options, lr=lr
+            passes.train,
+            batch,
+            shares,
+            loss_fn=self.loss_fn,
+            counts=counts,
+            pass_options=self.pass_options,
+            lr=lr,
+            head=self.head,
         )
         reports: list[passes.TrainReport] = self.replicas.reported(answers)
         self.losses.append(sum(report.loss for report in reports))

@@ -7,12 +7,14 @@ import attrs
 import torch
 from torch import nn
 
+from keelrl.toolkit.hf import VALUE_WEIGHT, load_value_head
 from keelrl.toolkit.worker import Vocabulary, WorkerSetup
 from keelrl_dtensor import compat
 from keelrl_dtensor.config import DTensorConfig
 from keelrl_dtensor.model import experts
 from keelrl_dtensor.model.recompute import Recomputing
 from keelrl_dtensor.model.runner import Runner
+from keelrl_dtensor.model.value_head import ValueHead
 from keelrl_dtensor.parallel.mesh import Mesh, shard
 from keelrl_dtensor.parallel.tensor_parallel import Splits, split_model
 from keelrl_dtensor.weights import loading, lora, tensors
@@ -43,6 +45,13 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
 
     describe = partial(_describe, splits, mesh)
     weights = [describe(owners[name], name.rpartition(".")[2], parts[name]) for name in parts]
+    value_weights = []
+    if setup.config.head == "value":
+        lm_head, splits.vocabulary = model.get_output_embeddings(), Vocabulary(1)
+        model.set_output_embeddings(head := ValueHead(lm_head.in_features))
+        parts = {name: each for name, each in parts.items() if owners[name] is not lm_head}
+        weights = [weight for weight in weights if weight.owner is not lm_head]
+        value_weights = [describe(head, "weight", [SavedPart.all_of(VALUE_WEIGHT, head.weight.shape)])]
     adapter_weights = [describe(owner, "weight", [part]) for owner, part in adapters.factors()] if adapters else []
 
     runner, blocks = Runner(model), _find_blocks(model)
@@ -57,8 +66,12 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
 
     shards = [each for weight in weights for each in weight.shards()]
     loading.load_weights(pretrained, shards, parts, model.base_model_prefix, sharded=mesh.fsdp is not None)
+    for weight in value_weights:
+        load_value_head(pretrained.folder(), weight.shards())
     lora.initialise((each for weight in adapter_weights for each in weight.shards()), setup.config.seed)
-    return Assembly(runner, blocks, recomputing, splits.vocabulary, weights, adapter_weights, adapters or None)
+    return Assembly(
+        runner, blocks, recomputing, splits.vocabulary, weights + value_weights, adapter_weights, adapters or None
+    )
 
 
 def _describe(splits: Splits, mesh: Mesh, owner: nn.Module, attribute: str, parts: list[SavedPart]) -> Weight:

@@ -16,7 +16,7 @@ class HfPolicy(Policy):
     """Any transformers causal language model, on one device or under FSDP2 with tensor and context parallelism."""
 
     worker_class = DTensorWorker
-    supports_lora = True
+    supports_lora = supports_value_head = True
 
     def check_layout(self, world_size: int) -> None:
         dims, options = ParallelDims(self.config.parallel, world_size), self.config.section("dtensor", DTensorConfig)

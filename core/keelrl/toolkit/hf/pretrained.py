@@ -20,6 +20,7 @@ from keelrl.errors import ConfigError, ModelError, one_line
 from keelrl.flops.hf_config import get_hf_config
 from keelrl.toolkit.hf.names import StoredNames
 from keelrl.toolkit.hf.stored import QUANT_METHODS
+from keelrl.toolkit.hf.value_head import as_classifier
 from keelrl.toolkit.hf.weights import load_pretrained, pretrained_shapes
 from keelrl.toolkit.parallel.shards import Shard
 
@@ -139,10 +140,12 @@ class Pretrained:
                 return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
         return None
 
-    def save_config(self, folder: Path, dtype: torch.dtype) -> None:
+    def save_config(self, folder: Path, dtype: torch.dtype, value_head: bool = False) -> None:
         """Write what an export needs beside its weights and tokenizer."""
         config = copy.deepcopy(self.hf_config)
         config.dtype = config.get_text_config(decoder=True).dtype = dtype
+        if value_head:
+            as_classifier(config)
         config.save_pretrained(folder)
         for path in filter(None, map(self._file, _COPIED_FILES)):
             shutil.copyfile(path, folder / path.name)

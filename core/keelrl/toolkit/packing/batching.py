@@ -48,6 +48,16 @@ def with_masks(batch: Data) -> Data:
     )
 
 
+def checked_topk_ids(batch: Data, vocab_size: int) -> Tensor:
+    """Return the column of tokens whose logprobs a loss asks for beside the row's own."""
+    ids = _whole_numbers(batch, "topk_ids", "[rows, positions, k]", 3)
+    if ids.shape[:2] != batch["input_ids"].shape or not ids.shape[2]:
+        raise DataError(f"topk_ids has shape {tuple(ids.shape)}, but input_ids has {tuple(batch['input_ids'].shape)}.")
+    if (((ids < 0) | (ids >= vocab_size)).any(2) & scored_tokens(batch)).any():
+        raise DataError(f"topk_ids has an id outside the vocabulary of {vocab_size}.")
+    return ids
+
+
 def scored_tokens(batch: Data) -> Tensor:
     """Mark the tokens of a batch with masks whose logprobs are needed."""
     scored: Tensor = (batch["token_mask"] != 0) & (batch["sample_mask"] != 0)[:, None]

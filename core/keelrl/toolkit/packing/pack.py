@@ -1,6 +1,6 @@
 """A micro-batch as a prefix tree, laid out in one dimension with no padding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
@@ -31,12 +31,14 @@ class Targets:
     """[N]: for each target, its index into `sources`, ascending."""
     ids: Tensor
     """[N]: the targets' token ids."""
+    pick: Callable[..., Tensor] | None = None
+    """What an output head takes from the logits, if not the logprobs of `ids`."""
 
     def from_sources(self, start: int, end: int) -> tuple[slice, "Targets"]:
         """Return which targets `sources[start:end]` predict, and those targets."""
         first, last = torch.searchsorted(self.source_of, torch.tensor([start, end])).tolist()
         run = slice(first, last)
-        return run, Targets(self.sources[start:end], self.source_of[run] - start, self.ids[run])
+        return run, Targets(self.sources[start:end], self.source_of[run] - start, self.ids[run], self.pick)
 
 
 @renamed_members

@@ -59,6 +59,9 @@ def score_targets(
 
     def score(states: Tensor, chunk: Targets) -> Any:
         rows, ids = chunk.source_of.to(states.device), chunk.ids.to(states.device)
+        if chunk.pick is not None:
+            picked = chunk.pick(head(states), rows, ids, vocabulary, temperature)
+            return picked, torch.zeros_like(picked)
         arguments = (head(states), rows, ids, vocabulary, temperature, entropy)
         return _PickFromSoftmax.apply(*arguments)  # type: ignore[no-untyped-call]
 

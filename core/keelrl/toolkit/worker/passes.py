@@ -22,6 +22,7 @@ from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.packing.shared_prefixes import with_shared_prefixes
 from keelrl.toolkit.worker import budget
 from keelrl.toolkit.worker.base import Pass, Placement, PolicyWorker, micro_batch_limits
+from keelrl.toolkit.worker.heads import OutputHead
 from keelrl.toolkit.worker.logprobs import Scores
 
 
@@ -69,14 +70,16 @@ def start(
 
 @budget.phase("scoring")
 @torch.no_grad()
-def score(worker: PolicyWorker, batches: Sequence[Data], temperature: float, reference: bool) -> list[Tensor] | None:
-    """Return each micro-batch's logprobs."""
+def score(
+    worker: PolicyWorker, batches: Sequence[Data], temperature: float, reference: bool, head: OutputHead
+) -> list[Tensor] | None:
+    """Return each micro-batch's numbers, as `[B, S, head.width]`."""
     worker.place(model=True)
-    packs = _packs(worker, batches)
+    packs = _packs(worker, batches, head)
     results: dict[int, Tensor] = {}
 
     def loss_for(index: int, scores: Scores) -> None:
-        results[index] = _laid_out(scores.logprobs, packs[index], batches[index])
+        results[index] = head.lay_out(scores.logprobs, packs[index], batches[index])
 
     if reference:
         with worker.reference():
@@ -94,10 +97,11 @@ def train(
     counts: Sequence[float],
     pass_options: Pass,
     lr: float,
+    head: OutputHead,
 ) -> TrainReport:
     """Run one global batch, and step the optimizer if `pass_options.backward`."""
     worker.place(model=True)
-    packs = _packs(worker, batches)
+    packs = _packs(worker, batches, head)
     valid_rows, valid_tokens = torch.tensor(counts, dtype=torch.float32, device=worker.device)
     results: dict[int, tuple[Tensor, dict[str, Any]]] = {}
 
@@ -108,9 +112,11 @@ def train(
             return nothing
         data = batches[index].to(scores.logprobs.device)
         if scores.entropy is not None:
-            data["entropy"] = _laid_out(scores.entropy, packs[index], data)
-        logprobs = _laid_out(scores.logprobs, packs[index], data)
-        loss, metrics = _checked_result(loss_fn(logprobs, data, valid_rows, valid_tokens))
+            data["entropy"] = head.lay_out(scores.entropy, packs[index], data)[..., 0]
+        numbers = head.lay_out(scores.logprobs, packs[index], data)
+        if head.width > 1:
+            data["topk_logprobs"] = numbers[..., 1:]
+        loss, metrics = _checked_result(loss_fn(numbers[..., 0], data, valid_rows, valid_tokens))
         results[index] = loss.detach(), {name: _detached(value) for name, value in metrics.items()}
         return loss + nothing
 
@@ -169,7 +175,7 @@ def offload(worker: PolicyWorker, model_too: bool) -> None:
     device.release_cached_memory()
 
 
-def _packs(worker: PolicyWorker, batches: Sequence[Data]) -> list[Pack]:
+def _packs(worker: PolicyWorker, batches: Sequence[Data], head: OutputHead) -> list[Pack]:
     trim = worker.placement.packs_rows
     packs = [
         Pack.of(rows_to_forward(batch, trim), worker.shares_prefixes, batch["input_ids"], scored_tokens(batch))
@@ -178,7 +184,7 @@ def _packs(worker: PolicyWorker, batches: Sequence[Data]) -> list[Pack]:
     if worker.shares_prefixes and worker.placement.keeps_prefixes:
         packs = _with_shared_prefixes(worker, packs)
     budget.make_room_for(worker, packs)
-    return packs
+    return [head.aim(pack, batch) for pack, batch in zip(packs, batches, strict=True)]
 
 
 def _with_shared_prefixes(worker: PolicyWorker, packs: list[Pack]) -> list[Pack]:
@@ -194,10 +200,6 @@ def _with_shared_prefixes(worker: PolicyWorker, packs: list[Pack]) -> list[Pack]
     return with_shared_prefixes(
         packs, micro_batch_limits(worker.config, worker.placement).pass_cost, least_of_all_ranks
     )
-
-
-def _laid_out(values: Tensor, pack: Pack, batch: Data) -> Tensor:
-    return values.new_zeros(batch["input_ids"].shape).index_put(pack.cells, values)
 
 
 def _checked_result(result: Any) -> tuple[Tensor, Mapping[str, Any]]:

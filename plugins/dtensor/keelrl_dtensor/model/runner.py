@@ -13,6 +13,7 @@ from keelrl.toolkit.packing import Pack
 from keelrl_dtensor import compat
 from keelrl_dtensor.model import hybrids
 from keelrl_dtensor.model.attention import PackMask, attending_with
+from keelrl_dtensor.model.value_head import ValueHead
 
 T = TypeVar("T")
 
@@ -46,7 +47,8 @@ class Runner(nn.Module):
     def head(self, states: Tensor) -> Tensor:
         if self.logit_transform is None:
             return states
-        return self.logit_transform(self.model.get_output_embeddings()(states))
+        head = self.model.get_output_embeddings()
+        return head.forward(states) if isinstance(head, ValueHead) else self.logit_transform(head(states))
 
     def trunk(self, **inputs: Any) -> tuple[Tensor, Any]:
         """Return what the model feeds its head, and the model's output, whose logits are empty."""

@@ -9,9 +9,10 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from keelrl import ModelError
+from keelrl.toolkit.hf import VALUE_WEIGHT
 from keelrl.toolkit.parallel import Shard
 from keelrl_megatron.families.family import Family
-from keelrl_megatron.families.weights import Geometry, Piece, Rule
+from keelrl_megatron.families.weights import Geometry, Piece, Rule, Vocabulary
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -57,13 +58,16 @@ def _weight(stage: Any, name: str, tensor: Tensor, rule: Rule, family: Family) -
     tied_copy = name == "output_layer.weight" and config.share_embeddings_and_output_weights
     if tied_copy:
         rule = family.weights["embedding.word_embeddings.weight"]
+    is_value_head = name == "output_layer.weight" and config.value_head
+    if is_value_head:
+        rule = Vocabulary(VALUE_WEIGHT)
     numbers = _global_numbers(stage, name)
     geometry = Geometry(
         rank=group.rank(),
         ranks=group.size(),
         heads=config.num_attention_heads,
         query_groups=config.num_query_groups,
-        vocab_size=config.vocab_size,
+        vocab_size=1 if is_value_head else config.vocab_size,
         expert=numbers[1] if len(numbers) > 1 else 0,
         experts=config.num_moe_experts or 0,
     )

@@ -53,6 +53,8 @@ def check(config: PolicyConfig, hf_config: Any, world_size: int) -> None:
 def model_config(config: PolicyConfig, hf_config: Any, dtype: torch.dtype) -> PackedGPTConfig:
     model = find_family(hf_config).translate(hf_config)
     options, parallel = config.section("megatron", MegatronConfig), config.parallel
+    if config.head == "value":
+        model |= {"value_head": True, "share_embeddings_and_output_weights": False}
     kind = PackedLatentGPTConfig if model.get("multi_latent_attention") else PackedGPTConfig
     return kind(
         **(_ALWAYS | _RECOMPUTE[options.recompute] | model),

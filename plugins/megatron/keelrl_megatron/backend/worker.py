@@ -15,6 +15,7 @@ from keelrl import OptimizerConfig, device
 from keelrl.refit import ShardSendMixin
 from keelrl.toolkit.checkpoint import load_pretrained
 from keelrl.toolkit.generation import Decoder, TreeDecoder
+from keelrl.toolkit.hf import VALUE_WEIGHT, load_value_head
 from keelrl.toolkit.memory import Footprint, ModelSizes
 from keelrl.toolkit.packing import Pack
 from keelrl.toolkit.parallel import Moment, Shard
@@ -78,7 +79,10 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
             weight.tensor.detach().zero_()  # The vocabulary's padding is never loaded.
         self._optimizer = Optimizer(self._chunks, self._weights, update)
         self._pipeline = Pipeline(self._chunks, self._options.moe_aux_loss_coeff)
-        load_pretrained(self.setup.pretrained.folder(), self.weight_shards(), base_model_prefix="model")
+        folder, shards = self.setup.pretrained.folder(), list(self.weight_shards())
+        load_pretrained(folder, (each for each in shards if each.name != VALUE_WEIGHT), base_model_prefix="model")
+        if self.config.head == "value":
+            load_value_head(folder, (each for each in shards if each.name == VALUE_WEIGHT))
         self.weights_written()
 
     def modules(self) -> Sequence[nn.Module]:

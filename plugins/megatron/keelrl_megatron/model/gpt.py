@@ -22,6 +22,18 @@ from keelrl_megatron.model.configs import GPTConfig
 class PackedGPTModel(GPTModel):  # type: ignore[misc]
     """One stage of Megatron's GPT model. The last stops before the output layer, so that logits never exist whole."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.post_process and self.config.value_head:  # A vocabulary of one, with padding on the other ranks.
+            self.output_layer = tensor_parallel.ColumnParallelLinear(
+                self.config.hidden_size,
+                self.tp_group.size(),
+                config=self.config,
+                init_method=self.config.init_method,
+                bias=False,
+                tp_group=self.tp_group,
+            )
+
     def forward(self, tokens: Tensor, positions: Tensor, attention: Attention, filler: Tensor | None = None) -> Tensor:
         """Return `[T, 1, hidden]` for the next stage, or `[T, hidden]` from the last.
 
@@ -46,13 +58,13 @@ class PackedGPTModel(GPTModel):  # type: ignore[misc]
         """Return this rank's part of the logits, as `vocabulary` describes it."""
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        return linear(states, weight)
+        return linear(states.float(), weight.float()) if self.config.value_head else linear(states, weight)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         group = self.tp_group
-        start = self.vocab_size // group.size() * group.rank()
-        return Vocabulary(self.config.vocab_size, start, group if group.size() > 1 else None)
+        size, width = (1, 1) if self.config.value_head else (self.config.vocab_size, self.vocab_size // group.size())
+        return Vocabulary(size, width * group.rank(), group if group.size() > 1 else None)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         states: Tensor = self.embedding(input_ids=tokens[None], position_ids=None)
@@ -105,6 +117,8 @@ class PackedGPTConfig(GPTConfig):
     """Each layer's sliding window, or None where it sees the whole row."""
     attention_output_bias: bool = False
     """Whether attention's output projection has a bias. `add_bias_linear` is then only about the MLP."""
+    value_head: bool = False
+    """Whether the output layer gives one value in place of logits."""
     padding_token: int | None = None
     """A token whose embedding gets no gradient as an input, like `padding_idx` in torch."""
     moe_router_normalize: bool = True

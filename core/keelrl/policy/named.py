@@ -1,0 +1,104 @@
+"""Further models beside a policy, on its devices: a teacher, a reward model, a critic."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from keelrl import discovery
+from keelrl.errors import ConfigError
+from keelrl.interfaces import StrPath
+from keelrl.schema import suggest
+
+if TYPE_CHECKING:
+    from keelrl.policy.driver import Policy
+
+_INHERITED = (
+    *("precision", "seed", "parallel", "share_prefixes", "max_tokens_per_micro_batch", "max_memory_bytes"),
+    *("trust_remote_code", "worker_timeout_seconds"),
+)
+
+
+class NamedModels:
+    """Each is a policy of the same backend with a memory plan of its own, since they take turns on the devices."""
+
+    def __init__(self, policy: Policy, weights_path: Path | None, optimizer_path: Path | None, **placing: Any) -> None:
+        self._policy: Policy = weakref.proxy(policy)  # A cycle would keep a dropped policy's workers running.
+        self._backend, self._placing = type(policy), placing
+        self._resumed_from = (weights_path, optimizer_path) if optimizer_path else None
+        self._models: dict[str, Policy] = {}
+        self._trained: list[str] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._models
+
+    def add(self, name: str, model_name: StrPath, *, trainable: bool = False, **keys: Any) -> None:
+        """Start a model from policy keys. It has the policy's precision, layout and backend section unless they say.
+
+        One that is `trainable` is part of the policy's checkpoints, and is taken from the one that it resumed from.
+        """
+        if name in self._models or not re.fullmatch(r"\w[\w-]*", name):
+            raise ConfigError(f"A model's name must be a word that no other has, not {name!r}.")
+        own = self._policy.config.to_dict()
+        sections = discovery.names("keelrl_policy_backends")
+        config = {key: value for key, value in own.items() if key in _INHERITED or key in sections}
+        config |= {"model_name": model_name, "generation": {"temperature": own["generation"]["temperature"]}, **keys}
+        weights, moments = _folders(name, *self._resumed_from) if trainable and self._resumed_from else (None, None)
+        with self._policy.weights_lock:
+            self._make_room()
+            model = self._models[name] = self._backend(
+                self._policy.cluster,
+                config,
+                name_prefix=name,
+                init_optimizer=trainable,
+                init_reference_model=False,
+                weights_path=weights,
+                optimizer_path=moments,
+                **self._placing,
+            )
+            _offload(model)
+        if trainable:
+            self._trained.append(name)
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[Policy]:
+        """Give a model the devices for the length of the block. The policy takes them back when it is next called."""
+        if name not in self._models:
+            raise ConfigError(f"This policy has no model named {name!r}. {suggest(name, self._models)}")
+        with self._policy.weights_lock:
+            self._make_room()
+            try:
+                yield self._models[name]
+            finally:
+                _offload(self._models[name])
+
+    @property
+    def any_trained(self) -> bool:
+        return bool(self._trained)
+
+    def save(self, weights_path: StrPath, optimizer_path: StrPath | None) -> None:
+        """Save each trainable model in `models/NAME`, under the folders of the policy's own checkpoint."""
+        for name in self._trained:
+            with self.using(name) as model:
+                model.save_checkpoint(*_folders(name, weights_path, optimizer_path))
+
+    def shutdown(self) -> None:
+        while self._models:
+            self._models.popitem()[1].shutdown()
+
+    def _make_room(self) -> None:
+        self._policy.finish_generation()
+        _offload(self._policy)
+
+
+def _offload(model: Policy) -> None:
+    if model.memory_plan is not None:
+        model.offload_after_refit()
+
+
+def _folders(name: str, *roots: StrPath | None) -> list[Any]:
+    return [None if root is None else Path(root) / "models" / name for root in roots]

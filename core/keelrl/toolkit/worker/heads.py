@@ -1,0 +1,80 @@
+"""What a pass gives at each scored token. A head only rewrites a pack's targets, so no backend need know of it."""
+
+from typing import ClassVar
+
+import attrs
+import torch
+from torch import Tensor
+
+from keelrl.toolkit.packing.batching import Data
+from keelrl.toolkit.packing.pack import Pack, Targets
+from keelrl.toolkit.parallel.collectives import sum_outputs
+from keelrl.toolkit.worker.logprobs import Vocabulary
+
+
+@attrs.frozen
+class OutputHead:
+    """The token's own logprob. Subclasses give `width` numbers in its place."""
+
+    width: ClassVar[int] = 1
+
+    def aim(self, pack: Pack, batch: Data) -> Pack:
+        """Return the pack with `width` targets for each scored token."""
+        return pack
+
+    def lay_out(self, numbers: Tensor, pack: Pack, batch: Data) -> Tensor:
+        """Return a number for each target as `[B, S, width]`, with 0 wherever nothing is scored."""
+        blank = numbers.new_zeros(*batch["input_ids"].shape, self.width)
+        return blank.index_put(pack.cells, numbers.view(-1, self.width))
+
+
+@attrs.frozen
+class Value(OutputHead):
+    """The value of what precedes the token, from a model whose head has one output."""
+
+    def aim(self, pack: Pack, batch: Data) -> Pack:
+        return attrs.evolve(pack, targets=attrs.evolve(pack.targets, pick=self.pick))
+
+    def pick(self, logits: Tensor, rows: Tensor, _ids: Tensor, vocabulary: Vocabulary, _temperature: float) -> Tensor:
+        own = logits[:, : max(0, 1 - vocabulary.start)].float().sum(-1)
+        return (own if vocabulary.group is None else sum_outputs(own, vocabulary.group))[rows]
+
+
+@attrs.frozen
+class GivenIds(OutputHead):
+    """The token's logprob, and then those of the `k` tokens in the batch's `topk_ids`."""
+
+    k: int
+
+    @property
+    def width(self) -> int:  # type: ignore[override]
+        return 1 + self.k
+
+    def aim(self, pack: Pack, batch: Data) -> Pack:
+        ids = torch.cat([pack.targets.ids[:, None], batch["topk_ids"][pack.cells]], 1)
+        return attrs.evolve(pack, targets=_several_each(pack.targets, ids))
+
+
+@attrs.frozen
+class TopK(OutputHead):
+    """The logprobs of the `k` likeliest tokens, and then their ids, which float32 holds exactly."""
+
+    k: int
+    among: int
+    """The distribution is over this many first ids."""
+
+    @property
+    def width(self) -> int:  # type: ignore[override]
+        return 2 * self.k
+
+    def aim(self, pack: Pack, batch: Data) -> Pack:
+        slots = torch.arange(self.width).expand(len(pack.targets.ids), -1)
+        return attrs.evolve(pack, targets=attrs.evolve(_several_each(pack.targets, slots), pick=self.pick))
+
+    def pick(self, logits: Tensor, rows: Tensor, slots: Tensor, vocabulary: Vocabulary, temperature: float) -> Tensor:
+        logprobs, ids = (vocabulary.gather(logits)[:, : self.among] / temperature).log_softmax(-1).topk(self.k)
+        return torch.cat([logprobs, ids.float()], 1)[rows, slots]
+
+
+def _several_each(targets: Targets, ids: Tensor) -> Targets:
+    return Targets(targets.sources, targets.source_of.repeat_interleave(ids.shape[1]), ids.flatten())

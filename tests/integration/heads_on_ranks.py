@@ -1,0 +1,19 @@
+"""Run by `test_heads.py` under torchrun, on two ranks."""
+
+import pytest
+
+import keelrl
+from keelrl.testing import tiny_model
+from tests.integration.head_checks import check_topk, check_values
+
+LAYOUTS = [
+    *(("dtensor", {name: 2}) for name in ("tensor", "context")),
+    *(("megatron", {name: 2}) for name in ("tensor", "pipeline")),
+]
+
+
+@pytest.mark.parametrize(("name", "parallel"), LAYOUTS, ids=str)
+def test_heads(name, parallel, cluster, shared_path, tmp_path):
+    model = tiny_model("llama", tmp_path / "model", tie_word_embeddings=True)
+    for check in (check_topk, check_values):
+        check(keelrl.load_backend(name), model, shared_path, cluster=cluster, parallel=parallel)
