@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
+CONSTRAINTS := $(if $(GPUS),constraints-gpu.txt,constraints.txt)
+PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 OFFLINE := PATH="$(CURDIR)/$(BIN):$$PATH" scripts/offline
 PYTEST := OMP_NUM_THREADS=1 $(OFFLINE) pytest
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
@@ -13,7 +15,8 @@ SOURCES := core/keelrl $(wildcard plugins/*/keelrl_*)
 TOOLS := build import-linter mypy peft psutil pytest pytest-timeout pytest-xdist ruff tensorboard trl \
 	types-psutil types-PyYAML wandb
 
-.PHONY: demo install lint test test-fast acceptance test-megatron-newest check-install bench gpu-check docs
+.PHONY: demo install lint test test-fast acceptance test-megatron-newest check-install check-resolve \
+	constraints-gpu bench gpu-check docs
 
 demo: $(VENV)/demo $(VENV)/model
 	$(BIN)/keelrl train examples/quickstart.yaml output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -41,6 +44,12 @@ test-megatron-newest: $(VENV)/model
 check-install: $(VENV)/model
 	PYTHON=$(PYTHON) scripts/check_install.sh
 
+check-resolve:
+	PYTHON=$(PYTHON) scripts/resolve_gpu.sh hatchling editables $(TOOLS)
+
+constraints-gpu:
+	PYTHON=$(PYTHON) scripts/resolve_gpu.sh --update hatchling editables $(TOOLS)
+
 bench: install
 	$(OFFLINE) python -m benchmarks.speed $(ARGS)
 
@@ -53,7 +62,7 @@ docs: $(VENV)/everything
 
 # Each file below marks a finished stage of the environment.
 
-$(VENV)/base: constraints.txt
+$(VENV)/base: $(CONSTRAINTS)
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "keelrl needs Python 3.11 or newer.")'
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade pip
@@ -67,7 +76,7 @@ $(VENV)/demo: $(VENV)/base $(DEMO_PACKAGES:%=%/pyproject.toml)
 # vLLM's own requirements name a CUDA build of torch, so without a GPU tools/vllm_cpu sets it up instead.
 $(VENV)/everything: $(VENV)/base $(PACKAGES:%=%/pyproject.toml) $(wildcard tools/vllm_cpu/*.*)
 	$(PIP) --no-build-isolation $(TOOLS) $(patsubst %,--editable %,$(filter-out plugins/vllm,$(PACKAGES)))
-	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+	if [ $(CONSTRAINTS) = constraints-gpu.txt ]; then \
 		$(PIP) --no-build-isolation --editable plugins/vllm; \
 	else \
 		$(BIN)/python tools/vllm_cpu/install.py && $(PIP) --no-build-isolation --no-deps --editable plugins/vllm; \
