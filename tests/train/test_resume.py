@@ -152,9 +152,10 @@ def test_a_line_cut_short_by_a_kill_is_dropped(settings):
 def test_a_changed_model_data_set_or_algorithm_is_refused_by_name(settings, model, tmp_path):
     mine = {"model_name": shutil.copytree(model, tmp_path / "mine")}
     first = train(settings(checkpoint_every=2, policy=mine))
+    other = write_model(tmp_path / "other", seed=2)
     other_rows = write_jsonl(tmp_path / "other.jsonl", [{"prompt": "1"}])
     for changes, message in [
-        ({}, f"policy.model_name was {mine['model_name']}, and is now {model}"),
+        ({"policy": {"model_name": other}}, f"policy.model_name was {mine['model_name']}, and is now {other}"),
         ({"policy": mine, "data": {"train": other_rows}}, f"data.train was .* is now {other_rows}"),
         ({"policy": mine, "algorithm": "sft"}, "algorithm was grpo, and is now sft"),
     ]:
@@ -179,6 +180,6 @@ def test_two_runs_cannot_share_a_folder(settings):
 
 def test_a_run_folder_of_a_later_format_is_refused(settings):
     record = train(settings(steps=1)).output_dir / "run.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
-    with pytest.raises(ConfigError, match="has run format 2, and this keelrl reads 1"):
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 3}))
+    with pytest.raises(ConfigError, match="has run format 3, and this keelrl reads up to 2"):
         train(settings())

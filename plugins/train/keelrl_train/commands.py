@@ -46,10 +46,12 @@ def evaluate(
     data: Annotated[str | None, typer.Option(help="A file or hub data set. By default, the run's data.eval.")] = None,
     samples: Annotated[int, typer.Option(help="Samples for each prompt, and the largest k. One is greedy.")] = 1,
     threshold: Annotated[float, typer.Option(help="The reward from which a sample counts as correct.")] = 1.0,
+    term: Annotated[str | None, typer.Option(help="The reward's term that decides this. By default, the sum.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure the accuracy and pass@k of a model on a data set."""
     from keelrl_train import evaluation
 
-    scores = evaluation.evaluate(model, *overrides or (), source=data, samples=samples, threshold=threshold)
-    typer.echo(json.dumps(scores) if as_json else "\n".join(f"{name:<14}{round(scores[name], 4)}" for name in scores))
+    scores = evaluation.evaluate(model, *overrides or (), source=data, samples=samples, threshold=threshold, term=term)
+    lines = (f"{as_text(name):<13} {round(score, 4)}" for name, score in scores.items())
+    typer.echo(json.dumps(scores) if as_json else "\n".join(lines))

@@ -1,5 +1,7 @@
 """`keelrl eval`: the accuracy and pass@k of a model, a run or a checkpoint."""
 
+import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -8,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from keelrl import ConfigError, discovery
+from keelrl.schema import suggest
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.files import apply_overrides
 from keelrl_train.config.loading import merge, read_keys
@@ -15,12 +18,15 @@ from keelrl_train.config.sections import RewardConfig, TrainConfig
 from keelrl_train.data.dataset import Split, open_splits
 from keelrl_train.data.rendering import Renderer
 from keelrl_train.rollout.episodes import succeeded
-from keelrl_train.rollout.measuring import pass_at, play_all
+from keelrl_train.rollout.measuring import pass_at, play_all, term_means
 from keelrl_train.rollout.task import Task
 from keelrl_train.run.checkpoints import STATE
-from keelrl_train.run.folder import Record
+from keelrl_train.run.record import Record
 from keelrl_train.run.workers import require_plugins, start_clusters
 
+LOGGER = logging.getLogger("keelrl.train")
+
+_EXPORTS = ("final", "best")
 _KEPT_FOR_AN_EXPORT = ("generation", "max_total_sequence_length", "precision", "trust_remote_code")
 
 
@@ -31,13 +37,14 @@ def evaluate(
     source: str | os.PathLike[str] | None = None,
     samples: int = 1,
     threshold: float = 1.0,
+    term: str | None = None,
     **keys: Any,
 ) -> dict[str, float]:
-    """Return `accuracy`, `pass@k` and the mean `reward` of a model on the rows of `source`, or on `data.eval`.
+    """Return `accuracy`, `pass@k`, and the means of `reward` and its terms, on the rows of `source` or `data.eval`.
 
     `model` is a hub name, a model's folder, a config file, or a run's folder, `final` or checkpoint. A config or a
     run brings its settings, which `overrides` and `keys` change. One sample is greedy. A sample is correct if its
-    reward reaches `threshold`.
+    reward reaches `threshold`, or else the unweighted score of the `term` that is named.
     """
     if samples < 1:
         raise ConfigError(f"samples must be 1 or more, not {samples}.")
@@ -50,20 +57,37 @@ def evaluate(
     config = TrainConfig.from_dict(merge({"data": {"train": ""}}, settings))
     require_plugins(config)
     task = _task(config)
+    labels = [one.label for one in task.reward.terms]
+    if term is not None and term.partition("/")[0] not in labels and term not in labels and not config.is_multi_turn:
+        raise _no_such_term(term, labels)
     for_inference = {"weights_path": checkpoint, "init_optimizer": False, "init_reference_model": False}
     with start_clusters(config) as clusters, clusters.start_policy(1, **for_inference) as policy, closing(task):
-        rewards = [[one.reward for one in succeeded(group)] for group in play_all(policy, task, samples, config.seed)]
+        groups = [succeeded(group) for group in play_all(policy, task, samples, config.seed)]
 
-    correct = [sum(reward >= threshold for reward in group) for group in rewards]
+    terms = term_means((episode for group in groups for episode in group), "reward/")
+    if term is not None and f"reward/{term}" not in terms:
+        raise _no_such_term(term, [name.removeprefix("reward/") for name in terms])
+    if term is None and len(terms) > 1:
+        LOGGER.warning("Accuracy goes by the sum of the reward's terms. --term names the one that decides.")
+    rewards = [[episode.reward for episode in group] for group in groups]
+    deciding = (
+        rewards if term is None else [[one.reward_terms.get(term, -math.inf) for one in group] for group in groups]
+    )
+    correct = [sum(score >= threshold for score in group) for group in deciding]
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return {
         "rows": len(rewards),
         "skipped_rows": len(task.prompts) - len(rewards),
         "samples": samples,
         "reward": fmean(map(fmean, filter(None, rewards))),
+        **terms,
         "accuracy": fmean(correct) / samples,
         **{f"pass@{k}": fmean(pass_at(k, samples, count) for count in correct) for k in ks},
     }
+
+
+def _no_such_term(term: str, known: Sequence[str]) -> ConfigError:
+    return ConfigError(f"term: the reward has no term {term!r}. {suggest(term, known)}")
 
 
 def _settings(model: str, overrides: Sequence[str]) -> tuple[Mapping[str, Any], Path | None]:
@@ -72,16 +96,17 @@ def _settings(model: str, overrides: Sequence[str]) -> tuple[Mapping[str, Any], 
     if path.is_file() or path.suffix in (".yaml", ".yml"):
         return read_keys(path, overrides), None
     path = path.resolve()
-    run = path.parent.parent if (path / STATE).is_file() else path.parent if path.name == "final" else path
+    run = path.parent.parent if (path / STATE).is_file() else path.parent if path.name in _EXPORTS else path
     record = Record.read(run)
     if record is None:
         return apply_overrides({"policy": {"model_name": model}}, overrides), None
     if (path / STATE).is_file():
         return apply_overrides(dict(record.config), overrides), path
     # A run that was given more steps still has the export of its earlier end.
-    if not (run / "final").is_dir() or (path == run and record.finished_step is None):
+    export = run / "final" if path == run else path
+    if not export.is_dir() or (path == run and record.finished_step is None):
         raise ConfigError(f"The run in {run} is not finished. Name a folder in {run / 'checkpoints'} instead.")
-    policy = _exported(record.config["policy"], str(run / "final"))
+    policy = _exported(record.config["policy"], str(export))
     return apply_overrides({**record.config, "cluster": None, "policy": policy}, overrides), None
 
 

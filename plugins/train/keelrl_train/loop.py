@@ -21,7 +21,6 @@ from keelrl_train.run.recorder import Recorder, Watcher
 from keelrl_train.run.signals import StopRequest, stop_on_signals
 from keelrl_train.run.trackers import open_trackers, require_trackers
 from keelrl_train.run.workers import Clusters, require_plugins, start_clusters
-from keelrl_train.timing import Stopwatch
 
 LOGGER = logging.getLogger("keelrl.train")
 
@@ -40,7 +39,7 @@ class TrainResult:
 def train(config: ConfigSource = None, /, *overrides: str, **keys: Any) -> TrainResult:
     """Run or resume what a YAML file, a dict or a `TrainConfig` describes. The arguments are `load_config`'s."""
     algorithm = prepare(load_config(config, *overrides, **keys))
-    with claim_folder(algorithm.config, algorithm.inputs.train) as folder:
+    with claim_folder(algorithm.inputs) as folder:
         if folder.is_finished:
             LOGGER.warning("The run in %s is already finished. Raise `steps` to go on.", folder.path)
         else:
@@ -67,7 +66,7 @@ def run_steps(
             callbacks("after_step", step, report.metrics)
         is_last = step == config.steps or callbacks.want("stop")
         if step == 0 or is_last or _is_due(step, config.eval_every) or callbacks.want("evaluate"):
-            held_out = algorithm.evaluate(policy)
+            held_out = algorithm.report_evaluation(policy, step)
             report += held_out
             if held_out.metrics:
                 callbacks("after_evaluation", step, report.metrics)
@@ -86,8 +85,7 @@ def run_steps(
             break
         stop.raise_if_made()
         callbacks("before_step", step - 1, {})
-        clock = Stopwatch()
-        report = algorithm.step(policy, step, clock) + StepReport(clock.metrics())
+        report = algorithm.report_step(policy, step)
         recorder.trained(step, report)
         if report.error:
             raise report.error

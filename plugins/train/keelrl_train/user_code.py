@@ -66,6 +66,13 @@ def call_user_code(who: str, function: Callable[[], Any], seconds: float | None 
         raise timed_out(who, seconds or 0) from None
 
 
+def as_number(value: Any, what: str) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise DataError(f"{what} must be one number, not {value!r:.80}.") from None
+
+
 def timed_out(who: str, seconds: float) -> DataError:
     return DataError(f"{who} timed out: it took over {seconds:g} s, its timeout_seconds.")
 

@@ -49,7 +49,7 @@ def per_term_advantages(terms: Mapping[str, Tensor], weights: Mapping[str, float
         rewards = rewards - rewards.nan_to_num(-torch.inf).amax(dim=1, keepdim=True)
         centred = rewards - rewards.nanmean(dim=1, keepdim=True)
         variance = centred.square().nansum(dim=1, keepdim=True) / (rewards.isfinite().sum(dim=1, keepdim=True) - 1)
-        total += weights.get(name, 1.0) * (centred / (variance.sqrt() + STD_FLOOR)).nan_to_num(0.0)
+        total += weights[name] * (centred / (variance.sqrt() + STD_FLOOR)).nan_to_num(0.0)
     scored = torch.stack([rewards.isfinite() for rewards in terms.values()]).any(dim=0)
     return (total / (total[scored].std().nan_to_num(0.0) + STD_FLOOR)).float()  # Its mean is 0 already.
 

@@ -17,6 +17,7 @@ from keelrl_train.data.dataset import Examples, Split, open_splits
 from keelrl_train.data.rendering import Renderer, Tokens
 from keelrl_train.rollout.episodes import Episode, TokenRow
 from keelrl_train.rollout.measuring import held_out_metrics, play_all
+from keelrl_train.rollout.rewards.styles import Progress
 from keelrl_train.rollout.task import Task
 from keelrl_train.timing import Stopwatch
 
@@ -37,6 +38,9 @@ class Inputs:
     held_out: Split | None
     pretrained: Pretrained
     renderer: Renderer
+    progress: Progress = attrs.field(factory=Progress, init=False)
+    drawn: list[int] = attrs.field(factory=list, init=False)
+    """Indices in `train.rows` of those drawn since the run last noted them."""
     _tasks: list[Task] = attrs.field(factory=list, init=False)
 
     @classmethod
@@ -46,7 +50,9 @@ class Inputs:
         return cls(config, train, held_out, pretrained, Renderer.of(pretrained, config.data))
 
     def task(self, split: Split) -> Task:
-        self._tasks.append(Task(split, self.renderer, self.pretrained.max_length, self.config.reward, self.config))
+        self._tasks.append(
+            Task(split, self.renderer, self.pretrained.max_length, self.config.reward, self.config, self.progress)
+        )
         return self._tasks[-1]
 
     def close(self) -> None:
@@ -111,6 +117,30 @@ class Algorithm(ABC):
     def preview(self) -> Preview:
         """Render the first row."""
         return Preview({})
+
+    def report_step(self, policy: Policy, step: int) -> StepReport:
+        """Take a step, and add its timings and what the rewards logged."""
+        self._tell_rewards(step - 1)
+        clock = Stopwatch()
+        report = self.step(policy, step, clock)
+        return self._with_logged(report + StepReport(clock.metrics()), "")
+
+    def report_evaluation(self, policy: Policy, steps_done: int) -> StepReport:
+        self._tell_rewards(steps_done)
+        return self._with_logged(self.evaluate(policy), "eval_")
+
+    def _tell_rewards(self, steps_done: int) -> None:
+        self.inputs.progress.logged = []
+        self.inputs.progress.state = {
+            "global_step": steps_done * self.updates_per_step,
+            "max_steps": self.config.steps * self.updates_per_step,
+            "epoch": self.position / len(self.inputs.train.indices),
+        }
+
+    def _with_logged(self, report: StepReport, prefix: str) -> StepReport:
+        logged = self.inputs.progress.take_means()
+        names = {name: f"reward/{name}" if prefix + name in report.metrics else name for name in logged}
+        return report + StepReport({prefix + names[name]: mean for name, mean in logged.items()})
 
     def state(self) -> dict[str, Any]:
         """Return, as JSON, what `restore` needs to go on from here."""

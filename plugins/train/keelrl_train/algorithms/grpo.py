@@ -120,8 +120,8 @@ class Grpo(Algorithm):
             rewards = rewards.where(~rewards.isnan(), rewards.nanmean(dim=1, keepdim=True).nan_to_num(0.0))
             return self.user_advantage(rewards, reward_terms=terms, episodes=rollout.groups, token_mask=token_mask)
         if self.options.per_term:
-            weights = {term.label: term.config.weight for term in self.task.reward.terms}
-            return per_term_advantages(rollout.reward_terms() | {"overlong penalty": penalties}, weights)
+            terms = rollout.reward_terms() | {"overlong penalty": penalties}
+            return per_term_advantages(terms, {name: self.task.reward.weight_of(name) for name in terms})
         return group_advantages(rewards, self.options)
 
     def evaluate(self, policy: Policy) -> StepReport:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from keelrl import BatchedDataDict, ConfigError, DataError
-from keelrl_train.user_code import blamed, call_user_code, load_callable
+from keelrl_train.user_code import as_number, blamed, call_user_code, load_callable
 
 _LOSS_ATTRIBUTES = ("needs_entropy", "needs_reference", "temperature", "active_rows")
 _ADVANTAGE_KEYWORDS = ("reward_terms", "episodes", "token_mask")
@@ -61,13 +61,6 @@ class UserAdvantage:
         if not advantages.isfinite().all():
             raise DataError("The advantage returned a value that is not finite. Are a group's rewards all equal?")
         return advantages
-
-
-def as_number(value: Any, what: str) -> float:
-    try:
-        return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError, RuntimeError):
-        raise DataError(f"{what} must be one number, not {value!r:.80}.") from None
 
 
 def _load(spec: Any, key: str) -> Callable[..., Any]:

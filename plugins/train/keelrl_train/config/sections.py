@@ -15,6 +15,7 @@ share = require(lambda value: 0 <= value <= 1, "from 0 to 1")
 counts = require(lambda values: len(values) > 0 and min(values) > 0, "a list of counts above 0")
 user_code = require(lambda value: isinstance(value, str) or callable(value), "a name, `file.py:name` or a callable")
 
+RewardStyle = Literal["keelrl", "trl", "verl"]
 FAMILY: Mapping[str, Mapping[str, Any]] = {
     "grpo": {},
     "dapo": {"clip_high": 0.28, "sampling_rounds": 4, "overlong_share": 0.2},
@@ -55,6 +56,8 @@ class DataConfig:
     """What a row over the length limit does: stop the run, or be left out and counted. None is ever cut."""
     max_eval_rows: int | None = field(default=None, validator=positive)
     """Evaluate on only this many held-out rows, from the first."""
+    accept_changes: bool = False
+    """Resume although the training rows have changed. If their count has, this epoch repeats some and misses some."""
 
     def __attrs_post_init__(self) -> None:
         if isinstance(self.eval, int | float) and not (0 < self.eval < 1 or (self.eval >= 1 and self.eval % 1 == 0)):
@@ -74,7 +77,19 @@ class RewardConfig:
     threads: int = field(default=0, validator=non_negative)
     """Split each batch among this many concurrent calls, for a function that waits. 0 calls it in the main thread."""
     timeout_seconds: float = field(default=600.0, validator=positive)
-    """The deadline for one batch. Missing it stops the run."""
+    """The deadline for one batch, or with `processes` for one completion. Missing it stops the run."""
+    processes: int = field(default=0, validator=non_negative)
+    """Grade each completion alone, in one of this many processes, for a function that may crash or hang."""
+    failed_score: float | None = field(default=None, validator=require(math.isfinite, "a finite number"))
+    """With `processes`: the score of a completion on which it does. By default that stops the run."""
+    style: RewardStyle | None = None
+    """How this term is called: by default, as `reward_style` says."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.processes and self.threads:
+            raise KeyProblem("processes", "cannot go with threads")
+        if self.failed_score is not None and not self.processes:
+            raise KeyProblem("failed_score", "needs processes")
 
 
 @attrs.frozen(kw_only=True)
@@ -234,6 +249,8 @@ class TrainConfig:
     """The training and held-out rows."""
     reward: tuple[RewardConfig, ...] = ()
     """One function, or a list of terms to add up. With SFT and DPO it only scores held-out generations."""
+    reward_style: RewardStyle = "keelrl"
+    """What the reward functions were written for, and so how they are called."""
     environment: EnvironmentConfig | None = None
     """Makes episodes multi-turn. Its rewards are added to those of `reward`."""
     tools: tuple[Any, ...] = ()

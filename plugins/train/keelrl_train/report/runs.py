@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from keelrl import DataError
-from keelrl_train.run.folder import Record
+from keelrl_train.run.record import Record
 
 SAMPLES_SHOWN = 3
 Curve = dict[int, float]

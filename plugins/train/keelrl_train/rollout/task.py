@@ -18,6 +18,7 @@ from keelrl_train.rollout.drivers import ConcurrentEpisodes, Sampler, at_once, p
 from keelrl_train.rollout.episodes import Episode
 from keelrl_train.rollout.play import Play, Prompt, Rules
 from keelrl_train.rollout.rewards.scoring import Reward
+from keelrl_train.rollout.rewards.styles import Progress
 from keelrl_train.rollout.sessions import Sessions, StepSession, ToolSession
 from keelrl_train.timing import Stopwatch
 
@@ -34,11 +35,17 @@ class Task:
     """The prompts of one split, with what answers and scores the responses to them."""
 
     def __init__(
-        self, split: Split, renderer: Renderer, max_length: int, reward: Sequence[RewardConfig], config: TrainConfig
+        self,
+        split: Split,
+        renderer: Renderer,
+        max_length: int,
+        reward: Sequence[RewardConfig],
+        config: TrainConfig,
+        progress: Progress | None = None,
     ) -> None:
         data, options, sessions = renderer.config, config.environment or EnvironmentConfig(), Sessions(config)
         self.renderer = renderer
-        self.reward = Reward(reward, split, data.answer_key)
+        self.reward = Reward(reward, split, data.answer_key, config.reward_style, progress)
         model = ChatModel(config.policy.model_name, renderer, max_length, config.policy.generation)
         self._agent = config.agent and Agent(config.agent, model)
         has_own_prompts = bool(sessions.factories or self._agent)
@@ -141,8 +148,9 @@ class Task:
         return episode
 
     def close(self) -> None:
-        """End the open episodes, and an agent's server. The task can be used again."""
+        """End the open episodes, graders' processes and an agent's server. The task can be used again."""
         self.episodes.cancel()
+        self.reward.close()
         if self._agent:
             self._agent.close()
 
@@ -182,6 +190,7 @@ class Task:
         columns["completions"] = [episode.reply for episode in episodes]
         columns["raw_completions"] = [episode.raw_reply for episode in episodes]
         columns["completion_ids"] = [episode.ids[episode.prompt_length :] for episode in episodes]
+        columns["completion_messages"] = [episode.conversation[episode.prompt_messages :] for episode in episodes]
         return columns
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import attrs
 
 from keelrl import ConfigError, DataError, Policy
-from keelrl_train.algorithms.joints import as_number
 from keelrl_train.config.sections import TrainConfig
-from keelrl_train.user_code import blamed, call_user_code, load_callable, name_of
+from keelrl_train.user_code import as_number, blamed, call_user_code, load_callable, name_of
 
 EVENTS = ("before_step", "after_step", "after_evaluation", "after_save")
 

@@ -1,83 +1,40 @@
 """A run's `output_dir`: who may write to it, and whether a new command is the run that it holds."""
 
 import fcntl
-import hashlib
 import json
 import logging
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
 
 import attrs
 
-from keelrl import ConfigError, KeelError, discovery
-from keelrl.schema import unstructure
+from keelrl import CheckpointError, ConfigError, DataError
 from keelrl.toolkit.checkpoint import disk_errors
-from keelrl_train.config.sections import FAMILY, TrainConfig
-from keelrl_train.data.dataset import Split
+from keelrl_train.algorithms import Inputs
 from keelrl_train.run.checkpoints import saved_steps, step_of
+from keelrl_train.run.identity import code_fingerprints, identity_of, model_fingerprint, rows_fingerprint
+from keelrl_train.run.journal import Journal
+from keelrl_train.run.record import DRAFT, RECORD, Record
 from keelrl_train.user_code import spec_of
 
 LOGGER = logging.getLogger("keelrl.train")
 
-FORMAT, VERSION = "keelrl-run", 1
-RECORD, LOCK, DRAFT = "run.json", ".lock", ".run.json.draft"
-_SECTIONS = "keelrl_config_sections"
-
-# Changing these does not change what a run has learned.
-_BOOKKEEPING = {"steps", "output_dir", "checkpoint_every", "keep_checkpoints", "max_restarts", "trackers"}
-
-
-@attrs.frozen
-class Record:
-    """The content of `run.json`."""
-
-    config: Mapping[str, Any]
-    identity: Mapping[str, Mapping[str, str]]
-    """What must not change once a run has something to resume: a config key, to its `name` and `fingerprint`."""
-    finished_step: int | None = None
-
-    @classmethod
-    def of(cls, config: TrainConfig, train: Split) -> Self:
-        family = "grpo" if config.algorithm in FAMILY else config.algorithm
-        data = f"{train.rows.fingerprint()}:{len(train.indices)}"
-        identity: dict[str, dict[str, str]] = {
-            "policy.model_name": {"name": config.policy.model_name, "fingerprint": _model_fingerprint(config)},
-            "data.train": {"name": f"{train.source}, {len(train.indices)} rows", "fingerprint": data},
-            "algorithm": {"name": config.algorithm, "fingerprint": family},
-        }
-        return cls(json.loads(json.dumps(unstructure(config), default=spec_of)), identity)
-
-    @classmethod
-    def read(cls, folder: Path) -> Self | None:
-        """Return the record in `folder`, or None if that is not a run's."""
-        try:
-            saved = json.loads((folder / RECORD).read_bytes())
-            if saved["format"] != FORMAT:
-                return None
-            if saved["version"] != VERSION:
-                raise ConfigError(f"{folder} has run format {saved['version']}, and this keelrl reads {VERSION}.")
-            return cls(saved["config"], saved["identity"], saved["finished_step"])
-        except ConfigError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError):
-            return None
-
-    def changed_keys(self, earlier: "Record") -> list[str]:
-        before, now = (dict(_flattened(_in_todays_keys(record.config))) for record in (earlier, self))
-        known_by_content = {*self.identity} - {"algorithm"}
-        keys = (before.keys() | now.keys()) - _BOOKKEEPING - known_by_content
-        return sorted(key for key in keys if before.get(key) != now.get(key))
+LOCK = ".lock"
+_ACCEPT = (
+    "With data.accept_changes=true it goes on, and keeps what it learned from the old rows. "
+    "If their count has changed they are shuffled anew, so this epoch repeats some and misses some."
+)
 
 
 class RunFolder:
     """An `output_dir` that this process has to itself."""
 
-    def __init__(self, path: Path, record: Record) -> None:
-        self.path = path
-        self.record = record
+    def __init__(self, path: Path, inputs: Inputs) -> None:
+        self.path, self._config, self._train = path, inputs.config, inputs.train
+        self._drawn = inputs.drawn
+        keys = json.loads(json.dumps(inputs.config.to_dict(), default=spec_of))
+        self.record = Record(keys, identity_of(inputs), code=code_fingerprints(inputs.config))
         self.final = path / "final"
         self.checkpoints = path / "checkpoints"
         self.is_finished = False
@@ -97,36 +54,54 @@ class RunFolder:
             if has_ended and changed:
                 raise self._refusal(f"is finished, and had another {changed}")
             self.is_finished = has_ended and self.final.is_dir()
+            if edited := ", ".join(self.record.changed_code(earlier)):
+                LOGGER.warning("The source of %s has changed since this run's earlier steps.", edited)
             if self.is_finished:
                 return
             if not saved:
                 raise self._refusal("is finished, and has no checkpoint to go on from")
             if changed:
                 LOGGER.warning("Resuming with other settings than before: %s.", changed)
-        self._write(self.record)
+        self.record.write(self.path)
 
     def mark_finished(self, step: int) -> None:
-        self._write(attrs.evolve(self.record, finished_step=step))
+        attrs.evolve(self.record, finished_step=step).write(self.path)
+
+    def allow_mending(self) -> None:
+        """After a data error, let a resume change any row but those that were learned from without trouble."""
+        failed = sorted(set(self._drawn))
+        stopped_by = {"rows": failed, "fingerprint": self._learned_rows(failed)}
+        attrs.evolve(self.record, stopped_by=stopped_by).write(self.path)
+
+    def _learned_rows(self, failed: Iterable[int]) -> str:
+        drawn = Journal(self.path).read_rows()
+        return rows_fingerprint(self._train, set(self._train.indices if drawn is None else drawn).difference(failed))
 
     def _require_same_run(self, earlier: Record) -> None:
-        for key, now in self.record.identity.items():
-            before = earlier.identity[key]
-            if before["fingerprint"] != now["fingerprint"]:
-                change = "has changed since" if before["name"] == now["name"] else f"is now {now['name']}"
+        for key, before in earlier.identity.items():
+            now = self.record.identity[key]
+            if before["fingerprint"] == now["fingerprint"] or self._is_same_model_in_version_1(key, earlier):
+                continue
+            change = "has changed since" if before["name"] == now["name"] else f"is now {now['name']}"
+            if key != "data.train":
                 raise self._refusal(f"cannot resume: its {key} was {before['name']}, and {change}")
+            if (stop := earlier.stopped_by) and stop["fingerprint"] == self._learned_rows(stop["rows"]):
+                LOGGER.warning("Going on with the mended rows of %s.", self._train.source)
+            elif self._config.data.accept_changes:
+                LOGGER.warning("data.train was %s, and %s. The run goes on with the new rows.", before["name"], change)
+            else:
+                raise self._refusal(f"cannot resume: its {key} was {before['name']}, and {change}", _ACCEPT)
 
-    def _refusal(self, reason: str) -> ConfigError:
-        return ConfigError(f"The run in {self.path} {reason}. For a new run, choose another output_dir.")
+    def _is_same_model_in_version_1(self, key: str, earlier: Record) -> bool:
+        if earlier.version > 1 or key != "policy.model_name":
+            return False
+        before, policy = earlier.identity[key], self._config.policy
+        return any(model_fingerprint(policy, at) == before["fingerprint"] for at in (before["name"], policy.model_name))
 
-    def _write(self, record: Record) -> None:
-        with disk_errors(self.path / RECORD), (self.path / DRAFT).open("w", encoding="utf-8") as file:
-            print(
-                json.dumps({"format": FORMAT, "version": VERSION, **attrs.asdict(record)}, indent=2),
-                file=file,
-                flush=True,
-            )
-            os.fsync(file.fileno())
-            (self.path / DRAFT).replace(self.path / RECORD)
+    def _refusal(self, reason: str, advice: str = "") -> ConfigError:
+        return ConfigError(
+            f"The run in {self.path} {reason}. For a new run, choose another output_dir. {advice}".strip()
+        )
 
 
 def require_usable(output_dir: str) -> Path:
@@ -143,9 +118,9 @@ def require_usable(output_dir: str) -> Path:
 
 
 @contextmanager
-def claim_folder(config: TrainConfig, train: Split) -> Iterator[RunFolder]:
+def claim_folder(inputs: Inputs) -> Iterator[RunFolder]:
     """Lock the run's folder. The system releases the lock however this process ends."""
-    path = require_usable(config.output_dir).absolute()
+    path = require_usable(inputs.config.output_dir).absolute()
     with disk_errors(path):
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / LOCK).open("a")
@@ -156,37 +131,11 @@ def claim_folder(config: TrainConfig, train: Split) -> Iterator[RunFolder]:
             raise ConfigError(f"output_dir: another run is using {path} right now.") from None
         except OSError as error:
             LOGGER.warning("%s cannot be locked (%s). Make sure that no other run uses it.", path, error.strerror)
-        folder = RunFolder(path, Record.of(config, train))
-        folder.admit(config.steps)
-        yield folder
-
-
-def _model_fingerprint(config: TrainConfig) -> str:
-    """Digest a model's name, and for a folder its config and samples from all over its weights."""
-    folder = Path(config.policy.model_name).expanduser()
-    name = str(folder.resolve()) if folder.is_dir() else config.policy.model_name
-    digest = hashlib.sha256(json.dumps([name, config.policy.hf_config_overrides], sort_keys=True, default=str).encode())
-    for path in sorted([*folder.glob("config.json"), *folder.glob("*.safetensors")]):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // 256, 4096)):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()
-
-
-def _in_todays_keys(stored: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Read a stored config as one given today, so that neither a new key nor a new name for one is a change."""
-    try:
-        config = TrainConfig.from_dict(stored)
-    except KeelError:  # A plugin that it needs is gone.
-        return stored
-    keys = config.to_dict()
-    if config.backend in discovery.names(_SECTIONS):  # Leaving this section out is giving its defaults.
-        keys["policy"].setdefault(config.backend, unstructure(discovery.load(_SECTIONS, config.backend)()))
-    return keys
-
-
-def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]
+        folder = RunFolder(path, inputs)
+        folder.admit(inputs.config.steps)
+        try:
+            yield folder
+        except DataError:
+            with suppress(CheckpointError):
+                folder.allow_mending()
+            raise

@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and `samples.jsonl`: appended to step by step, and cut back to the checkpoint on a resume."""
+"""`metrics.jsonl`, `samples.jsonl` and `rows.jsonl`: appended to, and cut back to the checkpoint on a resume."""
 
 import json
 import math
@@ -14,13 +14,15 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.metrics = folder / "metrics.jsonl"
         self.samples = folder / "samples.jsonl"
+        self.rows = folder / "rows.jsonl"
 
-    def rewind(self, step: int) -> None:
-        """Drop `step` and what follows it, and a line that a kill left unfinished."""
-        for path in (self.metrics, self.samples):
+    def rewind(self, step: int, is_finished: bool) -> None:
+        """Drop what follows `step`, its own results unless it `is_finished`, and a line that a kill cut short."""
+        last_logged = step if is_finished else step - 1
+        for path, last in ((self.metrics, last_logged), (self.samples, last_logged), (self.rows, step)):
             with disk_errors(path):
                 path.touch()
-                os.truncate(path, sum(size for size, entry in _entries(path) if entry["step"] < step))
+                os.truncate(path, sum(size for size, entry in _entries(path) if entry["step"] <= last))
 
     def write(self, step: int, metrics: Mapping[str, Any], samples: Iterable[Mapping[str, Any]] = ()) -> None:
         # JSON has no NaN.
@@ -28,9 +30,18 @@ class Journal:
         _append(self.samples, [{"step": step, **sample} for sample in samples])
         _append(self.metrics, [{"step": step, **numbers} | {"step": step}])
 
+    def write_rows(self, step: int, rows: Iterable[int]) -> None:
+        _append(self.rows, [{"step": step, "rows": list(rows)}])
+
+    def read_rows(self) -> set[int] | None:
+        """Return the rows that all the steps so far drew, or None if the first ones did not note them."""
+        entries = [entry for _, entry in _entries(self.rows)] if self.rows.exists() else []
+        is_whole = entries and entries[0]["step"] == 1
+        return {row for entry in entries for row in entry["rows"]} if is_whole else None
+
     def sync(self) -> None:
         """Make the lines so far outlast a power cut, as the checkpoint that follows will."""
-        for path in (self.metrics, self.samples):
+        for path in (self.metrics, self.samples, self.rows):
             with disk_errors(path), path.open("a") as file:
                 os.fsync(file.fileno())
 

@@ -46,11 +46,16 @@ class Recorder:
         self.unfinished = None if unfinished is None else StepReport(**unfinished)
         """Its report, until it has been evaluated and logged."""
         self._metrics: Mapping[str, Any] = {}
-        journal.rewind(start.step + (self.unfinished is None))
+        journal.rewind(start.step, is_finished=self.unfinished is None)
+        self._drawn = algorithm.inputs.drawn
+        self._drawn.clear()
         self._boundary = self._saved = self._now()
 
     def trained(self, step: int, report: StepReport) -> None:
         self.step, self.unfinished = step, report
+        self._journal.write_rows(step, self._drawn)
+        if report.error is None:  # Otherwise one of them may have to be mended.
+            self._drawn.clear()
         self._boundary = self._now()
 
     def log(self, report: StepReport) -> None:
