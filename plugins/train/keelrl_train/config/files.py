@@ -23,7 +23,13 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 """Counted with every alias expanded."""
 
-SHORTHANDS = {"policy.optimizer": "name", "policy.scheduler": "name", "reward": "function", "environment": "factory"}
+SHORTHANDS = {
+    "policy.optimizer": "name",
+    "policy.scheduler": "name",
+    "reward": "function",
+    "environment": "factory",
+    "agent": "function",
+}
 """The sections that may be given as one value, with the key that it stands for."""
 
 _TOO_DEEP = f"nested beyond the limit of {MAX_DEPTH} levels"
