@@ -4,6 +4,7 @@ import torch
 import keelrl
 from keelrl.testing import PolicyConformance, check_policy
 from keelrl.testing.oracle import Oracle
+from keelrl_simulate import simulated_gpu
 from tests.dtensor.hybrids import HYBRIDS, RELATIVES
 
 ACCEPTANCE = pytest.mark.acceptance
@@ -50,4 +51,12 @@ def test_bfloat16(backend, architecture, tiny, tmp_path, caplog):
     dense = {"layers_block_type": ["linear_attention", "full_attention"]} if architecture == "nemotron_h" else {}
     model = tiny(architecture, **HYBRIDS[architecture] | dense)
     PolicyConformance(backend, model, tmp_path, precision="bfloat16").check_numbers()
+    assert "falls back" not in caplog.text
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", pytest.param("nemotron_h", marks=ACCEPTANCE)])
+def test_the_simulated_gpu(backend, architecture, tiny, tmp_path, caplog):
+    model = tiny(architecture, **HYBRIDS[architecture])
+    with simulated_gpu():
+        PolicyConformance(backend, model, tmp_path).check_numbers()
     assert "falls back" not in caplog.text

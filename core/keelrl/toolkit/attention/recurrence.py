@@ -44,69 +44,74 @@ class Recurrence(Protocol):
 
 
 class Run(NamedTuple):
-    """Tokens that follow one another in a row."""
+    """Tokens that follow one another in a row. They begin the row, unless they start from one of these states."""
 
     tokens: Row
-    start: int | None
-    """The state before them, counting those given and then each run's last. None is the beginning of a row."""
+    after: int | None = None
+    """An earlier run."""
+    given: int | None = None
+    """A row of the states that come from outside."""
 
 
 class ScanPlan:
-    """Scans runs in padded batches of like length, each run after the one that it starts from."""
+    """Scans runs in padded batches of like length, level by level, so that each follows the one that it starts from."""
 
-    def __init__(self, runs: Sequence[Run], given: int, token_count: int, device: torch.device) -> None:
-        """`given` is the number of states that come from outside."""
-        depths = [0] * given
+    def __init__(self, runs: Sequence[Run], token_count: int, device: torch.device) -> None:
+        levels: list[int] = []
         alike = defaultdict(list)
         for index, run in enumerate(runs):
-            depths.append(0 if run.start is None else depths[run.start] + 1)
-            alike[depths[-1], _size_class(len(run.tokens))].append(index)
+            levels.append(0 if run.after is None else levels[run.after] + 1)
+            alike[levels[-1], run.given is None, _size_class(len(run.tokens))].append(index)
 
-        self._levels: list[list[_Batch]] = [[] for _ in range(max(depths) + 1)]
-        self._places = [(0, index) for index in range(given)] + [(0, 0)] * len(runs)
-        filled = Counter({0: given})
-        for (depth, _), members in sorted(alike.items()):
-            starts = [self._places[start][1] for index in members if (start := runs[index].start) is not None]
-            self._levels[depth].append(_Batch([runs[index].tokens for index in members], starts, token_count, device))
+        self.places = [(0, 0)] * len(runs)
+        """For each run, its level and its row among the last states of that level."""
+        self._levels: list[list[_Batch]] = [[] for _ in range(max(levels) + 1)]
+        filled: Counter[int] = Counter()
+        for (level, *_), members in sorted(alike.items()):
+            batch = [runs[index] for index in members]
+            starts = [run.given if run.after is None else self.places[run.after][1] for run in batch]
+            self._levels[level].append(_Batch([run.tokens for run in batch], starts, token_count, device))
             for index in members:
-                self._places[given + index] = (depth, filled[depth])
-                filled[depth] += 1
+                self.places[index] = (level, filled[level])
+                filled[level] += 1
 
         batches = [batch for level in self._levels for batch in level]
         gathered = np.concatenate([batch.tokens.ravel() for batch in batches])
         output_index = np.zeros(token_count + 1, np.int64)
         output_index[gathered] = np.arange(len(gathered))
         self._sizes = [batch.tokens.size for batch in batches]
-        self._input_index = torch.from_numpy(gathered).to(device)
-        self._output_index = torch.from_numpy(output_index[:-1]).to(device)
-        self._given = given
+        self._in_order = np.array_equal(gathered, np.arange(token_count))  # As in decoding.
+        self._input_index, self._output_index = _upload(gathered, device), _upload(output_index[:-1], device)
 
-    def __call__(self, scan: Scan, given: Tensor | None, wanted: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
-        """Return each token's output, and the state after each `wanted` run."""
-        padded = (torch.cat([part, torch.zeros_like(part[:1])]) for part in scan.inputs)
-        inputs = zip(*(part.index_select(0, self._input_index).split(self._sizes) for part in padded), strict=True)
+    def __call__(self, scan: Scan, given: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """Return each token's output, and the last states of each level."""
+        inputs = zip(*map(self._by_batch, scan.inputs), strict=True)
         outputs: list[Tensor] = []
         states: list[Tensor] = []
         for level in self._levels:
-            ends = [] if states or given is None else [given]
+            source, ends = states[-1] if states else given, []
             for batch in level:
-                before = states[-1].index_select(0, batch.starts) if states else None
+                before = None if source is None or batch.starts is None else source.index_select(0, batch.starts)
                 rows = [part.unflatten(0, batch.tokens.shape) for part in next(inputs)]
                 output, after = scan.kernel(before, batch.lengths, *rows, *scan.weights)
                 outputs.append(output.flatten(0, 1))
                 ends.append(after)
-            states.append(ends[0] if len(ends) == 1 else torch.cat(ends))
-        places = (self._places[self._given + run] for run in wanted)
-        return torch.cat(outputs).index_select(0, self._output_index), [states[depth][row] for depth, row in places]
+            states.append(_joined(ends))
+        return _joined(outputs) if self._in_order else _joined(outputs).index_select(0, self._output_index), states
+
+    def _by_batch(self, part: Tensor) -> Sequence[Tensor]:
+        if not self._in_order:
+            part = torch.cat([part, torch.zeros_like(part[:1])]).index_select(0, self._input_index)
+        return part.split_with_sizes(self._sizes)
 
 
 class _Batch:
-    def __init__(self, runs: list[Row], starts: list[int], padding: int, device: torch.device) -> None:
+    def __init__(self, runs: list[Row], starts: list[int | None], padding: int, device: torch.device) -> None:
         self.tokens = np.full((len(runs), max(map(len, runs))), padding)
         for row, run in zip(self.tokens, runs, strict=True):
             row[: len(run)] = run
-        self.lengths = torch.tensor([len(run) for run in runs]).to(device)
-        self.starts = torch.tensor(starts, dtype=torch.long).to(device)
+        self.lengths = _upload(np.array([len(run) for run in runs]), device)
+        self.starts = None if None in starts else _upload(np.array(starts), device)
 
 
 def runs_of(pack: Pack) -> list[Run]:
@@ -119,20 +124,27 @@ def runs_of(pack: Pack) -> list[Run]:
             parent_of.setdefault(parent + 1, parent)
     children = Counter(parent_of.values())
 
-    given = int(pack.shared_prefix is not None)
     nothing: Row = np.zeros(0, np.int64)
     # By a node's last token: the nearest state that is kept, and the tokens since then.
-    leading_to: dict[int | None, Run] = {None: Run(nothing, None), -1: Run(nothing, 0)}
+    leading_to: dict[int | None, Run] = {None: Run(nothing), -1: Run(nothing, given=0)}
     runs: list[Run] = []
     for first, end in pairwise([*sorted(parent_of), len(pack)]):
         lead = leading_to[parent_of[first]]
-        run = leading_to[end - 1] = Run(np.concatenate([lead.tokens, np.arange(first, end)]), lead.start)
+        run = leading_to[end - 1] = lead._replace(tokens=np.concatenate([lead.tokens, np.arange(first, end)]))
         forks = children[end - 1]
         if forks == 0 or (forks > 1 and len(run.tokens) >= _SHORTEST_NODE):
-            leading_to[end - 1] = Run(nothing, given + len(runs))
+            leading_to[end - 1] = Run(nothing, after=len(runs))
             runs.append(run)
     return runs
 
 
 def _size_class(length: int) -> int:
     return 0 if length == 1 else math.ceil(math.log(max(length, _SHORTEST_NODE), 1.5))
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _upload(indices: Row, device: torch.device) -> Tensor:
+    return torch.from_numpy(indices).to(device, non_blocking=True)

@@ -68,9 +68,9 @@ class TreeAttention:
         """Run a hybrid model's recurrence along each row, from the prefix's state if the pack has a prefix."""
         prefix = self._prefix_keys
         if prefix is None or self._pack.shared_prefix:
-            return self._scans(scan, prefix and prefix.state(scan.key))[0]
-        output, (state,) = self._scans(scan, None, wanted=[0])
-        prefix.keep_state(scan.key, state[None])
+            return self._scans(scan, prefix.state(scan.key) if prefix else None)[0]
+        output, (states,) = self._scans(scan, None)
+        prefix.keep_state(scan.key, states[None, self._scans.places[0][1]])  # The other runs are filler.
         return output
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -107,7 +107,7 @@ class TreeAttention:
 
     @cached_property
     def _scans(self) -> ScanPlan:
-        return ScanPlan(runs_of(self._pack), int(self._pack.shared_prefix is not None), len(self._pack), self._device)
+        return ScanPlan(runs_of(self._pack), len(self._pack), self._device)
 
     @cached_property
     def _varlen(self) -> list[varlen.VarlenBatch]:

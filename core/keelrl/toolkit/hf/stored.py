@@ -47,6 +47,12 @@ class BlockFp8:
     block: tuple[int, int] | None
     """None if each matrix has one scale."""
 
+    def __attrs_post_init__(self) -> None:
+        match self.block:
+            case None | [int(), int()] if min(self.block or [1]) > 0:
+                return
+        raise ModelError(f"The config's weight_block_size must be two positive whole numbers, not {self.block!r}.")
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
