@@ -15,6 +15,7 @@ from transformers import (
 )
 
 from keelrl import ModelError
+from keelrl.device import has_values
 from keelrl.toolkit import checkpoint
 from keelrl.toolkit.hf import Pretrained
 from keelrl.toolkit.parallel import Shard
@@ -49,6 +50,8 @@ def load_weights(
     pretrained: Pretrained, shards: Sequence[Shard], parts: dict[str, list[SavedPart]], prefix: str, sharded: bool
 ) -> None:
     """Fill `shards` from the model's files."""
+    if not has_values():
+        return
     if pretrained.stores({part.name: part.shape for each in parts.values() for part in each}, prefix):
         checkpoint.load_pretrained(pretrained.folder(), shards, prefix)
         return

@@ -1,4 +1,4 @@
-"""Run megatron-core (0.16.1 to 0.21) where there is no CUDA.
+"""Run megatron-core (0.16.1 to 0.21) without CUDA: on the CPU, or on a plugin's device.
 
 Megatron names CUDA in hundreds of places, so its source is rewritten as it is imported. Line numbers stay as they are.
 Neither torch nor any installed file is changed, and none of this runs on a machine with CUDA.
@@ -21,14 +21,14 @@ from keelrl_megatron.compat import cuda_stand_in
 _STAND_IN = "_cuda_stand_in"
 _REWRITES = {
     "optimizer.optimizer": {
-        r"""(?<=["'])torch\.cuda\.(?=\w+Tensor["'])""": "torch.",
-        r"\.cuda\((non_blocking=True)?\)": ".cpu()",
+        r"""(["'])torch\.cuda\.(\w+Tensor)\1""": rf"{_STAND_IN}.type_name(\1\2\1)",
+        r"\.cuda\((non_blocking=True)?\)": f".to({_STAND_IN}.current_device())",
     },
     "tensor_parallel.random": {
-        r"""torch\.device\(["']cuda["'], (torch\.cuda\.current_device\(\)|\w+)\)""": "torch.device('cpu')",
+        r"""torch\.device\(["']cuda["'], (torch\.cuda\.current_device\(\)|\w+)\)""": f"{_STAND_IN}.current_device()",
         r"(?<!import )(?<!from )torch\.cuda\.": f"{_STAND_IN}.",
         r"_lazy_call\(cb\)": f"{_STAND_IN}.set_rng_state(new_state)",
-        r"""(["'])cuda\1""": r"\1cpu\1",
+        r"""(["'])cuda\1""": f"{_STAND_IN}.current_device().type",
     },
     "models.common.embeddings.rope_utils": {r"pin_memory=True": "pin_memory=False"},
     # The experts' all-to-all needs its split sizes as arrays, and gets them so only from tensors on a GPU.

@@ -1,4 +1,4 @@
-"""What Megatron finds in place of `torch.cuda` on a CPU, where work is in order and done when its call returns."""
+"""What Megatron finds in place of `torch.cuda` on other devices, where work is done when its call returns."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from keelrl.device import default_device
 from keelrl.toolkit.cpu import linear as linear
 
 
@@ -33,8 +34,9 @@ class nvtx:
     range_push = range_pop = staticmethod(_do_nothing)
 
 
-def current_device() -> str:
-    return "cpu"
+def type_name(kind: str) -> str:
+    """Return what `Tensor.type` says of this device's tensors of a kind, such as `FloatTensor`."""
+    return f"torch.{current_device().type}.{kind}".replace(".cpu", "")
 
 
 def current_stream(_device: object = None) -> Stream:
@@ -70,6 +72,7 @@ def __getattr__(name: str) -> Any:
 
 
 _STREAM = Stream()
+current_device = default_device
 default_stream = current_stream
 synchronize = _do_nothing
 manual_seed = torch.default_generator.manual_seed

@@ -13,7 +13,7 @@ from keelrl_simulate.gpu.state import GpuState
 
 
 class SimulatedGpu(Accelerator):
-    collective_backend = f"cpu:gloo,{state.DEVICE_TYPE}:gloo"
+    collective_backend = "gloo"
 
     def __init__(self) -> None:
         backend.install()

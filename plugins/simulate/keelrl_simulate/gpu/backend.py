@@ -5,7 +5,9 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.attention.varlen  # Defines the operators of FlashAttention.
+import torch.testing._internal.distributed.fake_pg  # Defines the backend `fake`, whose other ranks do not exist.
 from torch import Tensor, nn
 from torch.utils import backend_registration
 
@@ -15,7 +17,7 @@ from keelrl_simulate.gpu.state import DEVICE_TYPE
 from keelrl_simulate.gpu.tensor import SimTensor, run
 
 aten = torch.ops.aten
-# These reach no `__torch_dispatch__`: factories have no tensor argument, and `torch.tensor` copies with it turned off.
+# These reach no `__torch_dispatch__`: factories have no tensor argument, and `torch.tensor` works with it turned off.
 _OWN_KERNELS = (
     aten.empty.memory_format,
     aten.empty_strided.default,
@@ -23,6 +25,7 @@ _OWN_KERNELS = (
     aten.arange.start,
     aten.arange.start_step,
     aten.copy_.default,
+    aten._local_scalar_dense.default,
 )
 _DATA: Any = vars(torch._C.TensorBase)["data"]
 
@@ -61,6 +64,9 @@ def install() -> list[torch.library.Library]:
     fallbacks.fallback(torch.library.fallthrough_kernel, autocast.KEY)
     for op, kernel in autocast.kernels():
         operators.impl(op, kernel, autocast.KEY)
+
+    for name in ("gloo", "fake"):  # Collectives reach them as those of the plain tensors.
+        dist.Backend.backend_capability[name].append(DEVICE_TYPE)
 
     Tensor.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
     torch._has_compatible_shallow_copy_type = _can_set_data  # type: ignore[assignment]

@@ -67,6 +67,11 @@ def _in_float32(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     return operator.call.overloadpacket(*map_tensors(Tensor.float, args), **kwargs).to(dtype)
 
 
+def _histc(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Only CUDA counts integers, as the routing of a mixture does."""
+    return operator.call(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+
+
 def _sequences(given: dict[str, Any]) -> Iterator[tuple[slice, Any, Tensor]]:
     """Yield each sequence's queries, the index of its keys, and its mask. Its last query is at its last key."""
     left, right = (side if side >= 0 else torch.inf for side in given["window_size"] or (-1, -1))
@@ -117,6 +122,7 @@ def _varlen_backward(operator: Operator, args: Any, kwargs: dict[str, Any]) -> A
 
 _STAND_INS: dict[str, Callable[[Operator, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), _in_float32),
+    "histc": _histc,
     "_varlen_attn": _varlen,
     "_varlen_attn_out": _varlen,
     "_varlen_attn_backward": _varlen_backward,

@@ -51,6 +51,8 @@ def _shape_needs_values(operator: Operator, args: Any) -> bool:
 def _on_meta(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if _shape_needs_values(operator, args):
         return _with_dynamic_shape(operator, args, kwargs)
+    if operator.name == "histc":  # Its meta kernel takes integers only from CUDA.
+        return torch.empty(operator.named(args, kwargs)["bins"], dtype=args[0].dtype, device=_META)
     in_place = operator.name.endswith("_") and torch.Tag.inplace_view not in operator.call.tags
     if operator.writes and not in_place:  # It may change a tensor's layout, or write to `out`.
         return operator.call(*map_tensors(_to_meta, args), **map_tensors(_to_meta, kwargs))

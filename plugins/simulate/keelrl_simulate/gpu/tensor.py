@@ -53,6 +53,12 @@ class SimTensor(Tensor):
     def untyped_storage(self) -> Any:
         return _Storage(self.plain.untyped_storage(), self.device)
 
+    def set_(self, source: Any = None, *layout: Any) -> Self:  # type: ignore[override]
+        if not isinstance(source, _Storage):
+            raise NotImplementedError("The simulated GPU's `set_` takes only the storage of another of its tensors.")
+        self.data = SimTensor(self.plain.new_empty(0, device=source.plain.device).set_(source.plain, *layout))
+        return self
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{self.plain!r} on {self.device}"
 
@@ -78,13 +84,14 @@ class _Storage:
     """The plain tensor's storage, with its bytes counted again when FSDP frees and restores them."""
 
     def __init__(self, storage: torch.UntypedStorage, device: torch.device) -> None:
-        self._storage, self.device = storage, device
+        self.plain, self.device = storage, device
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._storage, name)
+        return getattr(self.plain, name)
 
     def resize_(self, size: int) -> None:
-        _count_bytes(self._storage.resize_(size), self.device)
+        _count_bytes(self.plain.resize_(size), self.device)
+        state.current.ledger.label(self.plain, "gathered weights")
 
 
 def allocate(plain: Tensor, device: torch.device) -> SimTensor:
@@ -94,6 +101,7 @@ def allocate(plain: Tensor, device: torch.device) -> SimTensor:
 
 def label(tensor: Tensor, text: str) -> None:
     """Say what a tensor's bytes are for, if they are on the device."""
+    tensor = getattr(tensor, "_local_tensor", tensor)  # A DTensor's.
     if isinstance(tensor, SimTensor):
         state.current.ledger.label(tensor.plain.untyped_storage(), text)
 
