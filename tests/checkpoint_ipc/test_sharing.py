@@ -8,6 +8,7 @@ from keelrl import ConfigError, RefitError
 from keelrl.testing.transport_rig import Rig
 from keelrl.testing.transport_samples import assorted, fingerprints, layers
 from keelrl_checkpoint_ipc import IpcEngine
+from keelrl_checkpoint_ipc.compat import without_expandable_segments
 from tests.transport.worlds import connect, move_sender_to_another_host, new_engine, refit, world
 
 
@@ -61,3 +62,14 @@ def test_a_peer_on_another_machine_gets_a_pointer_to_other_transports():
         connect(engines, edit_metadata=move_receiver)
     for engine in engines:
         engine.finalize()
+
+
+def test_buckets_are_allocated_outside_expandable_segments_and_the_settings_come_back():
+    read, write = torch._C._accelerator_getAllocatorSettings, torch._C._accelerator_setAllocatorSettings
+    write("max_split_size_mb:512,expandable_segments:True")
+    try:
+        with without_expandable_segments():
+            assert read() == "max_split_size_mb:512,expandable_segments:False"
+        assert read() == "max_split_size_mb:512,expandable_segments:True"
+    finally:
+        write("expandable_segments:False")

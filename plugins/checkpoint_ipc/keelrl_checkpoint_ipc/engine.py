@@ -9,7 +9,7 @@ from torch import Tensor
 
 from keelrl import ConfigError
 from keelrl.checkpoint_engine import SharingEngine
-from keelrl.device import default_device, synchronize
+from keelrl.device import default_device, is_cuda, synchronize
 from keelrl.toolkit.transport import BucketEngine, aligned, as_bytes, from_bytes, machine_id
 from keelrl_checkpoint_ipc.segments import Handle, Segment, gpu_uuid, open_segment, visible_gpus
 
@@ -35,14 +35,14 @@ class IpcEngine(BucketEngine, SharingEngine):
     _shared: Segment | None = None
 
     def details(self) -> list[str]:
-        return visible_gpus() if self.device.type == "cuda" else []
+        return visible_gpus() if is_cuda(self.device) else []
 
     def check_peers(self) -> None:
         if not self.on_one_machine:
             raise ConfigError("The transport 'ipc' works on one machine only. Use 'collective' or 'nixl' across hosts.")
 
     async def open_sender(self) -> list[Tensor]:
-        on_gpu = self.device.type == "cuda" and all(gpu_uuid(self.device) in peer.details for peer in self.receivers)
+        on_gpu = is_cuda(self.device) and all(gpu_uuid(self.device) in peer.details for peer in self.receivers)
         self._owned = [Segment(self.capacity, self.device if on_gpu else torch.device("cpu")) for _ in range(2)]
         await self.links.send({"buckets": [segment.handle for segment in self._owned]})
         return [segment.data for segment in self._owned]
@@ -84,4 +84,4 @@ class IpcEngine(BucketEngine, SharingEngine):
     @staticmethod
     def device_uuid() -> str:
         device = default_device()
-        return gpu_uuid(device) if device.type == "cuda" else f"HOST-{machine_id()}"
+        return gpu_uuid(device) if is_cuda(device) else f"HOST-{machine_id()}"

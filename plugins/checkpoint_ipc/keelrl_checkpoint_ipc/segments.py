@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from keelrl import RefitError
+from keelrl.device import is_cuda
 from keelrl_checkpoint_ipc import compat
 
 Handle = dict[str, Any]
@@ -30,8 +31,8 @@ class Segment:
         descriptor = os.memfd_create(key)
         weakref.finalize(self, os.close, descriptor)
         self.handle: Handle = {"key": key, "size": size, "path": f"/proc/{os.getpid()}/fd/{descriptor}"}
-        if device.type == "cuda":
-            with torch.inference_mode(False):
+        if is_cuda(device):
+            with torch.inference_mode(False), compat.without_expandable_segments():
                 self.data = torch.empty(size, dtype=torch.uint8, device=device)
             self.handle |= {"gpu": gpu_uuid(device), "cuda": compat.export_cuda(self.data)}
         else:
