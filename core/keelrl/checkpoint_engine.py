@@ -33,6 +33,13 @@ class CheckpointEngine(ABC):
     """Payload that this engine has sent since it was built, once for each receiver it went to."""
     bytes_received: int = 0
     """Payload that this engine has received since it was built."""
+    ordered: bool = False
+    """True if all engines of a rank must work on one thread, in an order that every rank shares, as NCCL's must.
+
+    A refit then goes in steps, each a send and a receive of its own. Otherwise every engine gets a thread.
+    """
+    refit_continues: bool = False
+    """Set by the caller during each of those steps but the last."""
 
     def __init__(self, bucket_size: int | None = None) -> None:
         """Keep `bucket_size`, the bytes of one staging buffer. A subclass need not call this."""

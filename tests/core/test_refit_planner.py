@@ -48,7 +48,7 @@ def test_every_value_reaches_each_receiver_once_from_a_rank_that_holds_it(direct
         for rank, (own, wanted) in enumerate(zip(plan.for_receivers(), needs, strict=True)):
             read, sent = ({name: torch.zeros(spec.shape) for name, spec in specs.items()} for _ in range(2))
             for transfer in own.reads:
-                assert transfer.dtype == torch.float32
+                assert transfer.dtype == wanted[transfer.name].dtype
                 for cell in transfer.cells:
                     assert (cell.read_from(rank), transfer.name, cell.shard) in held
                     read[transfer.name][cell.box.slices()] += 1
@@ -88,6 +88,19 @@ def test_ranks_visit_their_common_transfers_in_one_order():
         ]
         for first, second in itertools.combinations(visits, 2):
             assert [visit for visit in first if visit in second] == [visit for visit in second if visit in first]
+
+
+def test_no_sender_gathers_more_than_a_bucket_or_one_tensor_in_a_step():
+    for seed in range(60):
+        plan = plan_refit(*random_case(random.Random(seed)), bucket_size=200)
+        assert list(plan.steps) == list(plan.order)
+        assert list(plan.steps.values()) == sorted(plan.steps.values())
+        gathered = {}
+        for channel in plan.channels:
+            for transfer in channel.transfers:
+                sizes = gathered.setdefault((plan.steps[transfer.name], channel.sender), Counter())
+                sizes[transfer.name] += transfer.nbytes
+        assert all(sizes.total() <= 200 or len(sizes) == 1 for sizes in gathered.values())
 
 
 def test_a_run_is_exactly_a_box_of_consecutive_elements():

@@ -6,6 +6,7 @@ import torch
 
 import keelrl
 from keelrl import RefitError
+from keelrl.refit import calls
 from keelrl.refit.synchronizer import Synchronizer
 from tests.core.refit_toys import BUFFER, ToyPolicy, ToyRollout, generation_config
 
@@ -52,7 +53,7 @@ def test_each_version_arrives_bit_for_bit_and_a_buffer_is_not_cast(pair, transpo
         report = synchronizer.refit({})
         assert rollout.call("differences", version=version) == [[]]
         assert report.bytes_loaded == tuple(rollout.call("held_bytes"))
-        assert (report.direct_bytes[0] > report.bytes_loaded[0] / 2) == (transport == "nixl" and dtype == torch.float32)
+        assert (report.direct_bytes[0] > report.bytes_loaded[0] / 2) == (transport == "nixl")
     assert rollout.worker.tensors[BUFFER].dtype == torch.float32
 
 
@@ -63,6 +64,27 @@ def test_an_engine_that_does_not_count_is_reported_with_its_payload(pair, tamper
 
 def test_the_default_on_one_machine_is_ipc(pair):
     assert Synchronizer(*pair, generation_config(None)).refit({}).transport == "ipc"
+
+
+def test_a_cast_copy_for_direct_reads_is_registered_once(pair):
+    policy, rollout = pair
+    rollout.call("arrange", style="whole", dtype=torch.bfloat16)
+    synchronizer = Synchronizer(policy, rollout, generation_config("nixl"))
+    synchronizer.refit({})
+    policy.call("become", version=1)
+    assert policy.call(calls.expose) == [None]
+    assert synchronizer.refit({}).direct_bytes > (0,)
+    assert rollout.call("differences", version=1) == [[]]
+
+
+def test_an_ordered_transport_is_released_after_a_refit_and_not_after_each_step(pair, monkeypatch):
+    engine, opened = keelrl.load_transport("collective"), []
+    monkeypatch.setattr(engine, "new_buckets", lambda self, new=engine.new_buckets: opened.append(self) or new(self))
+    config = generation_config("collective", bucket_size=2048, engine_kwargs={"release_after_refit": True})
+    synchronizer = Synchronizer(*pair, config)
+    for refits in (1, 2):
+        synchronizer.refit({})
+        assert len(opened) == 2 * refits
 
 
 def test_direct_reads_follow_memory_that_has_moved(pair):

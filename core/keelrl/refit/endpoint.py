@@ -71,8 +71,11 @@ class Transport:
 class Endpoint(ABC):
     """One rank's engines. After a failure it is good only for `close`."""
 
-    def __init__(self, rank: int, transport: Transport, channels: Mapping[int, Channel]) -> None:
+    def __init__(
+        self, rank: int, transport: Transport, channels: Mapping[int, Channel], steps: Mapping[str, int]
+    ) -> None:
         self.rank, self.transport, self.config, self.channels = rank, transport, transport.config, channels
+        self.steps = steps
         self.engines: dict[int, CheckpointEngine] = {}
         self._direct: DirectEngine | None = None
         self._running: dict[int, Future[None]] = {}
@@ -115,9 +118,25 @@ class Endpoint(ABC):
         if engine is not None:
             engine.finalize()
 
+    @property
+    def ordered(self) -> bool:
+        """Whether to go in steps. The class says, since a rank without engines still gathers for the others."""
+        return discovery.load_transport(self.transport.name).ordered
+
+    def set_deadline(self) -> None:
+        self._deadline = time.monotonic() + PATIENCE * self.config.timeout_seconds
+
+    def run_step(self, index: int, step: int, work: Coroutine[Any, Any, None]) -> None:
+        """Do one channel's part of a step, in this thread."""
+        self.engines[index].refit_continues = step < self.steps[self.channels[index].transfers[-1].name]
+        try:
+            with torch.no_grad():
+                asyncio.run(asyncio.wait_for(work, self.seconds_left()))
+        except TimeoutError:
+            raise self.overdue(index) from None
+
     def start(self, work: Callable[[int], Coroutine[Any, Any, None]]) -> Mapping[int, Future[None]]:
         """Run `work` for each channel in a thread of its own, since an engine may block its event loop."""
-        self._deadline = time.monotonic() + PATIENCE * self.config.timeout_seconds
         gpu = device.default_device().index or 0
 
         def run(index: int) -> None:

@@ -34,10 +34,22 @@ class Gatherer:
         if reuse:
             sizes = (transfer.nbytes for channel in self._plan.channels.values() for transfer in channel.transfers)
             self._scratch = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=device.default_device())
-        for name, tasks in self._plan.tasks.items():
-            held = self._take(name)
-            for _, together in itertools.groupby(tasks, lambda task: task.turn):
-                yield from self._gather(list(together), held)
+        for name in self._plan.tasks:
+            yield from self._boxes_of(name)
+        self._finish()
+
+    def steps(self) -> Iterator[list[tuple[SendTask, Tensor]]]:
+        """Yield the same boxes a step at a time, before anything of the next step is exchanged."""
+        for _, names in itertools.groupby(self._plan.tasks, self._plan.steps.get):
+            yield [box for name in names for box in self._boxes_of(name)]
+        self._finish()
+
+    def _boxes_of(self, name: str) -> Iterator[tuple[SendTask, Tensor]]:
+        held = self._take(name)
+        for _, together in itertools.groupby(self._plan.tasks[name], lambda task: task.turn):
+            yield from self._gather(list(together), held)
+
+    def _finish(self) -> None:
         if extra := next(self._shards, None):
             raise RefitError(f"The policy has a tensor that it did not declare: {extra.name}.")
 
@@ -74,9 +86,8 @@ class Gatherer:
                     if rank in cell.holders:
                         place.copy_(values(cell))
                         continue
-                    landings.append(
-                        (place, landing := place if place.is_contiguous() else place.new_empty(place.shape))
-                    )
+                    landing = place if place.is_contiguous() else place.new_empty(place.shape)
+                    landings.append((place, landing))
                     exchanges.append(dist.P2POp(dist.irecv, _bytes(landing), cell.gathered_from(rank)))
         # As a batch, NCCL also needs no communicator for each pair of ranks.
         for work in dist.batch_isend_irecv(exchanges) if exchanges else ():

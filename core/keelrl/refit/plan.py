@@ -78,8 +78,9 @@ class SenderPlan:
     channels: dict[int, Channel] = attrs.field(factory=dict)
     tasks: dict[str, list[SendTask]] = attrs.field(factory=dict)
     """By tensor, in an order that all ranks share. Every tensor that the rank holds is there, perhaps with none."""
-    exposed: set[tuple[str, Cell]] = attrs.field(factory=set)
+    exposed: set[tuple[str, Cell, torch.dtype]] = attrs.field(factory=set)
     """What receivers read from this rank in place."""
+    steps: dict[str, int] = attrs.field(factory=dict)
 
 
 @attrs.frozen(eq=False)
@@ -88,6 +89,7 @@ class ReceiverPlan:
 
     channels: dict[int, Channel]
     reads: list[Transfer]
+    steps: dict[str, int]
 
 
 @attrs.frozen(eq=False)
@@ -100,9 +102,11 @@ class Plan:
     reads: list[list[Transfer]]
     """For each receiver, what it reads straight from the senders' memory."""
     sender_count: int
+    steps: dict[str, int]
+    """The step in which each tensor crosses an ordered transport."""
 
     def for_senders(self) -> list[SenderPlan]:
-        plans = [SenderPlan() for _ in range(self.sender_count)]
+        plans = [SenderPlan(steps=self.steps) for _ in range(self.sender_count)]
         tasks: dict[str, list[SendTask]] = {name: [] for name in self.order}
         turns: Counter[tuple[str, int]] = Counter()
         for index, channel in enumerate(self.channels):
@@ -120,13 +124,15 @@ class Plan:
         for receiver, reads in enumerate(self.reads):
             for transfer in reads:
                 for cell in transfer.cells:
-                    plans[cell.read_from(receiver)].exposed.add((transfer.name, cell))
+                    plans[cell.read_from(receiver)].exposed.add((transfer.name, cell, transfer.dtype))
         return plans
 
     def for_receivers(self) -> list[ReceiverPlan]:
         channels = list(enumerate(self.channels))
         return [
-            ReceiverPlan({index: channel for index, channel in channels if rank in channel.receivers}, reads)
+            ReceiverPlan(
+                {index: channel for index, channel in channels if rank in channel.receivers}, reads, self.steps
+            )
             for rank, reads in enumerate(self.reads)
         ]
 
@@ -142,6 +148,6 @@ def run_start(box: Box, within: Box) -> int | None:
     )
 
 
-def shard_key(name: str, shard: Box) -> str:
+def shard_key(name: str, shard: Box, dtype: torch.dtype) -> str:
     """Name a shard in a sender's exposure."""
-    return f"{name}@{shard.offset}"
+    return f"{name}@{shard.offset}:{dtype}"

@@ -9,7 +9,7 @@ import graphlib
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from keelrl.errors import RefitError
@@ -117,24 +117,24 @@ def plan_refit(
 ) -> Plan:
     """Plan from what each policy rank holds to what each rollout rank needs.
 
-    With `direct`, a box that is consecutive memory at both ends, in one dtype, is read in place. With `senders`, each
-    receiver is instead sent all that it needs by the policy rank that is listed for it.
+    With `direct`, a box that is consecutive memory at both ends is read in place, if need be from a cast copy. With
+    `senders`, each receiver is instead sent all that it needs by the policy rank that is listed for it.
     """
     inventory = Inventory(holdings)
     reads: list[list[Transfer]] = [[] for _ in needs]
     if senders is not None:
         routes = _hand_over(inventory, needs, senders)
-        return Plan(inventory.order, _channels(routes, inventory, bucket_size), reads, len(holdings))
-    groups = []
-    for receivers in _alike(needs):
-        staged, read = _transfers(inventory, needs[receivers[0]], direct)
-        groups.append(ReceiverGroup(receivers, staged))
-        for receiver in receivers:
-            reads[receiver] = read
-    count = min(len(holdings), SENDERS_PER_RECEIVER * len(needs))
-    senders = [index * len(holdings) // count for index in range(count)]
-    routes = _share_out(_divide(groups, count), senders)
-    return Plan(inventory.order, _channels(routes, inventory, bucket_size), reads, len(holdings))
+    else:
+        groups = []
+        for receivers in _alike(needs):
+            staged, read = _transfers(inventory, needs[receivers[0]], direct)
+            groups.append(ReceiverGroup(receivers, staged))
+            for receiver in receivers:
+                reads[receiver] = read
+        count = min(len(holdings), SENDERS_PER_RECEIVER * len(needs))
+        routes = _share_out(_divide(groups, count), [index * len(holdings) // count for index in range(count)])
+    channels = _channels(routes, inventory, bucket_size)
+    return Plan(inventory.order, channels, reads, len(holdings), _steps(inventory.order, channels, bucket_size))
 
 
 def _shared_order(holdings: Sequence[Sequence[Holding]]) -> list[str]:
@@ -176,7 +176,7 @@ def _transfers(inventory: Inventory, needs: Mapping[str, Need], direct: bool) ->
         transfer, cut = inventory.transfer(name, need)
         if not transfer.nbytes:
             continue
-        if direct and cut.is_runs and need.contiguous and need.dtype == inventory.manifest[name].dtype:
+        if direct and cut.is_runs and need.contiguous and need.dtype == transfer.dtype:
             reads.append(transfer)
         else:  # Taking equal homes in turn keeps all senders busy at once.
             by_home[cut.homes[index % len(cut.homes)]].append(transfer)
@@ -219,3 +219,18 @@ def _channels(routes: Routes, inventory: Inventory, bucket_size: int) -> list[Ch
         transfers.sort(key=lambda transfer: turn[transfer.name])
         channels.append(Channel(sender, receivers, transfers, share, splits))
     return channels
+
+
+def _steps(order: Iterable[str], channels: Sequence[Channel], bucket_size: int) -> dict[str, int]:
+    """Cut the order of the tensors wherever a sender would have more than a bucket gathered."""
+    sizes: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for channel in channels:
+        for transfer in channel.transfers:
+            sizes[transfer.name][channel.sender] += transfer.nbytes
+    steps, step, gathered = {}, 0, Counter[int]()
+    for name in order:
+        if any(gathered[sender] and gathered[sender] + size > bucket_size for sender, size in sizes[name].items()):
+            step, gathered = step + 1, Counter()
+        gathered.update(sizes[name])
+        steps[name] = step
+    return steps

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -57,7 +58,7 @@ class Receiver(Endpoint):
     """Drains this rank's channels and reads the rest in place, all at once."""
 
     def __init__(self, rank: int, transport: Transport, plan: ReceiverPlan) -> None:
-        super().__init__(rank, transport, plan.channels)
+        super().__init__(rank, transport, plan.channels, plan.steps)
         self.reads = plan.reads
         self._exposures: dict[int, Any] = {}
         self._addresses: list[int] = []
@@ -78,8 +79,12 @@ class Receiver(Endpoint):
         """Fill every slot, or raise."""
         arrival = Arrival(slots, load, self.config.checksums)
         earlier = self._wire_bytes()
-        self.start(lambda index: self._drain(index, arrival))
+        self.set_deadline()
         try:
+            if self.ordered:
+                self._drain_in_steps(arrival)
+            else:
+                self.start(lambda index: self._drain(index, self.channels[index].transfers, arrival))
             destinations = {read.name: data for read in self.reads if (data := slots[read.name].data) is not None}
             if destinations:
                 self._read_in_place(destinations, new_exposures)
@@ -99,11 +104,17 @@ class Receiver(Endpoint):
     def _wire_bytes(self) -> int:
         return sum(engine.bytes_received for engine in self.engines.values())
 
-    async def _drain(self, index: int, arrival: Arrival) -> None:
+    def _drain_in_steps(self, arrival: Arrival) -> None:
+        turns = defaultdict(list)
+        for index, channel in self.channels.items():
+            for transfer in channel.transfers:
+                turns[self.steps[transfer.name], index].append(transfer)
+        for step, index in sorted(turns):
+            self.run_step(index, step, self._drain(index, turns[step, index], arrival))
+
+    async def _drain(self, index: int, transfers: list[Transfer], arrival: Arrival) -> None:
         channel = self.channels[index]
-        awaited = {
-            key: (transfer, part) for transfer in channel.transfers for key, part in channel.parts(transfer).items()
-        }
+        awaited = {key: (transfer, part) for transfer in transfers for key, part in channel.parts(transfer).items()}
         problem: Exception | None = None
         async for batch in self.engines[index].receive_weight_batches():
             try:
@@ -138,5 +149,5 @@ class Receiver(Endpoint):
                 source, destination = run_start(cell.box, cell.shard), run_start(cell.box, read.box)
                 assert source is not None
                 assert destination is not None
-                key, length = shard_key(read.name, cell.shard), cell.box.numel * width
+                key, length = shard_key(read.name, cell.shard, read.dtype), cell.box.numel * width
                 yield Run(cell.read_from(self.rank), key, source * width, length, read.name, destination * width)

@@ -2,9 +2,11 @@
 
 import queue
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from keelrl import device
@@ -53,7 +55,7 @@ class Sender(Endpoint):
     """Gathers the boxes that the plan gives this rank, and feeds them to its engines."""
 
     def __init__(self, rank: int, transport: Transport, plan: SenderPlan, holdings: Sequence[Holding]) -> None:
-        super().__init__(rank, transport, plan.channels)
+        super().__init__(rank, transport, plan.channels, plan.steps)
         self.plan, self.holdings = plan, holdings
         self._exposed: dict[str, Tensor] = {}
         self._addresses: list[int] = []
@@ -64,10 +66,20 @@ class Sender(Endpoint):
     def peers(self, channel: Channel) -> str:
         return " and ".join(f"rollout rank {rank}" for rank in channel.receivers)
 
+    @torch.no_grad()
     def expose(self, live_shards: Iterable[Shard]) -> Any:
-        """Let receivers read this rank's shards in place. Return None if the last exposure still holds."""
-        wanted = {shard_key(name, cell.shard) for name, cell in self.plan.exposed}
-        shards = {key: shard.data for shard in live_shards if (key := shard_key(shard.name, shard.box)) in wanted}
+        """Let receivers read this rank's shards, or cast copies. Return None if the last exposure still holds."""
+        dtypes = defaultdict(set)
+        for name, cell, dtype in self.plan.exposed:
+            dtypes[name, cell.shard].add(dtype)
+        shards = {}
+        for shard in live_shards:
+            for dtype in dtypes[shard.name, shard.box]:
+                key = shard_key(shard.name, shard.box, dtype)
+                if dtype != shard.data.dtype and key in self._exposed:
+                    shards[key] = self._exposed[key].copy_(shard.data)  # In place, so that it stays registered.
+                else:
+                    shards[key] = shard.data.to(dtype)
         addresses = [tensor.data_ptr() for tensor in shards.values()]
         device.synchronize()
         if addresses == self._addresses:
@@ -81,38 +93,59 @@ class Sender(Endpoint):
 
     def send(self, shards: Iterable[Shard]) -> Receipt | Failure:
         """Send one version. If a transport fails, go on gathering, since other policy ranks wait for this one."""
-        receipt = Receipt()
+        receipt, gatherer = Receipt(), Gatherer(self.rank, self.plan, self.holdings, shards)
+        self.set_deadline()
+        if errors := (self._send_in_steps if self.ordered else self._send_from_threads)(gatherer, receipt):
+            return Failure.of(errors[0])
+        if self.config.checksums:
+            for name, cell, dtype in self.plan.exposed:
+                shard = self._exposed[shard_key(name, cell.shard, dtype)]
+                receipt.checksums[name, cell.box] = checksum(shard[cell.box.slices(cell.shard)])
+        return receipt
+
+    def _send_in_steps(self, gatherer: Gatherer, receipt: Receipt) -> list[BaseException]:
+        """Every rank gathers a step's boxes, and then the channels send theirs in order of index."""
+        errors: list[BaseException] = []
+        for boxes in gatherer.steps():
+            try:
+                if not errors:
+                    self._send_step(boxes, receipt)
+            except Exception as error:
+                errors.append(error)
+                self.close()  # Peers learn of it at once, and need not wait for their timeout.
+            boxes.clear()  # Before the next are gathered.
+        return errors
+
+    def _send_step(self, boxes: list[tuple[SendTask, Tensor]], receipt: Receipt) -> None:
+        turns: defaultdict[tuple[int, int], list[tuple[str, Tensor]]] = defaultdict(list)
+        for task, box in boxes:
+            turns[self.steps[task.transfer.name], task.channel] += self._parts(task, box, receipt)
+        for step, index in sorted(turns):
+            self.run_step(index, step, self.engines[index].send_weights(turns[step, index]))
+
+    def _send_from_threads(self, gatherer: Gatherer, receipt: Receipt) -> list[BaseException]:
         feeds = {index: Feed() for index in self.channels}
         for index, future in self.start(lambda index: self.engines[index].send_weights(feeds[index])).items():
             future.add_done_callback(feeds[index].engine_stopped)
         stuck: int | None = None
         whole = False
         try:
-            for task, box in Gatherer(self.rank, self.plan, self.holdings, shards).boxes(reuse=True):
-                if stuck is None and not self._feed(feeds[task.channel], task, box, receipt):
-                    stuck = task.channel
+            for task, box in gatherer.boxes(reuse=True):
+                for key, tensor in self._parts(task, box, receipt):
+                    if stuck is None and not feeds[task.channel].put(key, tensor, self.seconds_left()):
+                        stuck = task.channel
             whole = stuck is None
         finally:
             for feed in feeds.values():
                 feed.end(whole)
         errors = [error for error in self.finish() if not isinstance(error, Abandoned)]
-        if stuck is not None:
-            errors.append(self.overdue(stuck))
-        if errors:
-            return Failure.of(errors[0])
-        if self.config.checksums:
-            for name, cell in self.plan.exposed:
-                shard = self._exposed[shard_key(name, cell.shard)]
-                receipt.checksums[name, cell.box] = checksum(shard[cell.box.slices(cell.shard)])
-        return receipt
+        return errors if stuck is None else [*errors, self.overdue(stuck)]
 
-    def _feed(self, feed: Feed, task: SendTask, box: Tensor, receipt: Receipt) -> bool:
-        transfer = task.transfer
-        for key, part in self.channels[task.channel].parts(transfer).items():
+    def _parts(self, task: SendTask, box: Tensor, receipt: Receipt) -> Iterator[tuple[str, Tensor]]:
+        transfer, channel = task.transfer, self.channels[task.channel]
+        for key, part in channel.parts(transfer).items():
             tensor = box[part.slices(transfer.box)]
             if self.config.checksums:
                 receipt.checksums[transfer.name, part] = checksum(tensor)
-            if not feed.put(key, tensor, self.seconds_left()):
-                return False
-        receipt.payload_bytes += transfer.nbytes * len(self.channels[task.channel].receivers)
-        return True
+            yield key, tensor
+        receipt.payload_bytes += transfer.nbytes * len(channel.receivers)

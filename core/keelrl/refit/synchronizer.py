@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from keelrl import discovery
-from keelrl.checkpoint_engine import DirectEngine
+from keelrl.checkpoint_engine import DirectEngine, SharingEngine
 from keelrl.cluster import Method, WorkerGroup
 from keelrl.config import GenerationConfig
 from keelrl.errors import RefitError, WorkerError
@@ -111,10 +111,16 @@ class Synchronizer:
         scales = [Holding.of(shard) for shard in kv_scale_shards(kv_scales)]
         holdings = [rank.holdings + scales for rank in self._holdings()]
         needs = self._run(rollout=self._same("rollout", calls.declare_needs, manifest=manifest_of(holdings)))[0]
-        transport = self._choose_transport(machines={rank.machine for rank in (*self._holds, *needs)})
-        direct = issubclass(discovery.load_transport(transport.name), DirectEngine)
+        # On shared bundles, rank i of each side is on the same GPU.
+        paired = self._colocated and [rank.machine for rank in self._holds] == [rank.machine for rank in needs]
+        transport = self._choose_transport({rank.machine for rank in (*self._holds, *needs)}, paired)
+        engine = discovery.load_transport(transport.name)
         plan = plan_refit(
-            holdings, [rank.needs for rank in needs], bucket_size=transport.config.bucket_size, direct=direct
+            holdings,
+            [rank.needs for rank in needs],
+            bucket_size=transport.config.bucket_size,
+            direct=issubclass(engine, DirectEngine),
+            senders=range(len(needs)) if paired and issubclass(engine, SharingEngine) else None,
         )
 
         senders = [Sender(rank, transport, own, holdings[rank]) for rank, own in enumerate(plan.for_senders())]
@@ -133,12 +139,13 @@ class Synchronizer:
         self._run(policy=(calls.connect, policy), rollout=(calls.connect, rollout))
         self._connected_for, self._transport, self._reads_in_place = list(kv_scales), transport.name, any(plan.reads)
 
-    def _choose_transport(self, machines: set[str]) -> Transport:
+    def _choose_transport(self, machines: set[str], paired: bool) -> Transport:
         spans_hosts = len(machines) > 1
-        name = self._config.refit_transport or ("collective" if spans_hosts else "ipc")
+        name = self._config.refit_transport or ("collective" if spans_hosts and not paired else "ipc")
         refit = self._config.refit
         carrier = refit.engine_kwargs.get("inner", "collective") if name == "delta" else name
-        if self._colocated and carrier == "collective":  # NCCL refuses a sender and a receiver on one GPU.
+        # NCCL refuses a sender and a receiver on one GPU, and is not safe in the threads of delta's engines.
+        if carrier == "collective" and (self._colocated or name == "delta"):
             refit = attrs.evolve(refit, engine_kwargs={"device": "cpu", **refit.engine_kwargs})
         return Transport(name, refit, spans_hosts)
 

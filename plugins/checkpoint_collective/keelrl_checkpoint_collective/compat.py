@@ -11,10 +11,12 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore as HashStore
 from torch._C._distributed_c10d import Store as Store
 
+from keelrl.device import is_cuda
+
 
 def new_backend(store: Store, rank: int, size: int, device: torch.device, address: str, timeout: timedelta) -> Any:
-    backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-    if device.type == "cuda":
+    backend: Any = dist.ProcessGroupNCCL if is_cuda(device) else dist.ProcessGroupGloo
+    if is_cuda(device):
         options = backend.Options()
     else:
         options = backend._Options()

@@ -14,6 +14,7 @@ from keelrl_checkpoint_collective.groups import Group, form_group
 class CollectiveEngine(BucketEngine):
     """The transport `collective`: NCCL where `device` is a GPU, else gloo."""
 
+    ordered = True  # Communicators that ranks use in different orders can wait for each other for ever.
     host_fill = 32 << 20  # Each broadcast wakes several threads, which costs more than the cache would save.
 
     _groups: Sequence[Group] = ()

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from keelrl import ConfigError, RefitError
+from keelrl.device import is_cuda
 from keelrl.errors import describe
 from keelrl_checkpoint_nixl import compat
 
@@ -23,7 +24,7 @@ class Region(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Region":
-        return cls("VRAM" if tensor.is_cuda else "DRAM", tensor.data_ptr(), tensor.nbytes, tensor.device.index or 0)
+        return cls("VRAM" if is_cuda(tensor) else "DRAM", tensor.data_ptr(), tensor.nbytes, tensor.device.index or 0)
 
     @property
     def end(self) -> int:

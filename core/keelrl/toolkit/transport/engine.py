@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from keelrl.checkpoint_engine import CheckpointEngine
-from keelrl.device import default_device
+from keelrl.device import default_device, has_cuda
 from keelrl.errors import ConfigError, RefitError
 from keelrl.toolkit.transport.buckets import Cutter, Joiner, empty_bytes
 from keelrl.toolkit.transport.flow import receive_buckets, send_buckets
@@ -55,7 +55,9 @@ class BucketEngine(CheckpointEngine):
                 raise ConfigError(f"timeout_seconds must be positive, not {timeout_seconds!r}.")
             self.timeout_seconds = timeout_seconds
         self.bucket_size = bucket_size
-        self.device = default_device() if device is None else _usable_device(device)
+        if device is None:
+            device = default_device() if has_cuda() else "cpu"  # Only CUDA's memory has ways to other processes.
+        self.device = _usable_device(device)
         self.release_after_refit = release_after_refit
         self.rank = 0
         self.senders: Sequence[Contact] = ()
@@ -171,7 +173,7 @@ class BucketEngine(CheckpointEngine):
                 self._links.report(RefitError("It stopped taking batches.") if abandoned else error)
             raise
         self._role = role
-        if any(contact.release_after_refit for contact in self._contacts):
+        if not self.refit_continues and any(contact.release_after_refit for contact in self._contacts):
             self._release()
 
     def _join(self, role: str, rank: int, senders: int, receivers: int, metadata: Sequence[Any]) -> Listener:
