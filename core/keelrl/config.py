@@ -83,7 +83,9 @@ class LoraConfig:
     alpha: float = field(default=32.0, validator=positive)
     """An adapter's output is scaled by `alpha / rank`."""
     target_modules: tuple[str, ...] | None = None
-    """The last parts of the names of the linear layers to adapt: by default, all but the LM head."""
+    """The ends of the names of the linear layers to adapt: by default, all but the LM head, experts too."""
+    dropout: float = field(default=0.0, validator=require(lambda share: 0 <= share < 1, "from 0 to below 1"))
+    """The share of an adapter's inputs that training drops. Experts' adapters drop none."""
 
 
 @attrs.frozen(kw_only=True)
@@ -141,7 +143,7 @@ class PolicyConfig:
     """Everything that defines a policy. Sections may be given as dicts, and a plugin's section by its name."""
 
     model_name: str
-    """A name on the Hugging Face Hub, or a folder."""
+    """A name on the Hugging Face Hub, or a folder: of a model, or of a LoRA adapter."""
     hf_config_overrides: Mapping[str, Any] = field(factory=dict)
     """Fields of the model's transformers config to replace."""
     trust_remote_code: bool = False

@@ -6,8 +6,8 @@ import torch
 import keelrl
 from keelrl.testing import check_policy, tiny_model
 from keelrl.testing.batches import MixedLoss, branching_batch
-from tests.dtensor.lora_checks import check_lora
 from tests.dtensor.rope_checks import STRETCHING, check_stretching_rope
+from tests.lora.checks import check_lora
 
 TIED = {"tie_word_embeddings": True}
 BIASED = {"attention_bias": True, "mlp_bias": True, "pad_token_id": 70}
@@ -70,10 +70,10 @@ def test_samples_and_scales_do_not_depend_on_the_layout(layout, cluster, shared_
 
 
 @pytest.mark.parametrize("layout", [{}, TENSOR, CONTEXT])
-@pytest.mark.parametrize("options", [{"activation_checkpointing": True}, {"lora": {"target_modules": ["up_proj"]}}])
+@pytest.mark.parametrize(
+    "options", [{"activation_checkpointing": True}, {"lora": {"target_modules": ["up_proj"]}}, {"cpu_offload": True}]
+)
 def test_a_prefix_runs_once_on_each_replica_and_changes_no_gradient(layout, options, cluster, shared_path):
-    if layout is TENSOR and "lora" in options:
-        options = {"cpu_offload": True}
     model = model_on_all_ranks(shared_path / "model", "llama", **TIED)
     data = keelrl.BatchedDataDict.from_sequences([[*range(3, 34), *[last] * 6] for last in range(40, 56)])
     data["token_mask"] = (torch.arange(37) > 31).expand(16, -1)

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from keelrl import PolicyConfig
+from keelrl import LoraConfig, PolicyConfig
 from keelrl.toolkit.hf import Pretrained
 from keelrl.toolkit.memory import Capacity, MemoryPlan, ModelSizes
 from keelrl.toolkit.worker import WorkerSetup
@@ -31,7 +31,7 @@ def qwen3(size, folder):
 def gpu_plan(model, gib, gpus=1, generator_weights=0, sizes=None, **keys):
     config = PolicyConfig(model, **keys)
     setup = WorkerSetup(config=config, pretrained=Pretrained.open(config))
-    sizes = sizes or ModelSizes.of(setup.pretrained)
+    sizes = sizes or ModelSizes.of(setup.pretrained, LoraConfig())
     return MemoryPlan(
         config=config,
         sizes=sizes,

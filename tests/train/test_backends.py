@@ -12,7 +12,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from keelrl import ConfigError
 from keelrl_train import evaluate, train
 from tests.train.support import EXAMPLES, read_jsonl, weights
 
@@ -29,15 +28,13 @@ def test_both_backends_take_the_same_steps(settings, algorithm):
     torch.testing.assert_close(weights(first.model_dir), weights(second.model_dir), atol=1e-5, rtol=0)
 
 
-def test_megatron_refuses_lora_rather_than_train_every_weight(settings):
-    with pytest.raises(ConfigError, match=r"lora: the backend MegatronPolicy has no LoRA"):
-        train(settings(backend="megatron", policy={"dtensor": {"lora": {}}}))
-
-
-def test_a_lora_run_exports_merged_weights_and_the_adapters_alone(settings, model):
+@pytest.mark.parametrize("backend", ["dtensor", "megatron"])
+def test_a_lora_run_exports_merged_weights_and_the_adapters_alone(backend, settings, model):
     from peft import PeftModel
 
-    result = train(settings(policy={"dtensor": {"lora": {"rank": 2}}}, data={"eval": 2}, checkpoint_every=2))
+    result = train(
+        settings(backend=backend, policy={"dtensor": {"lora": {"rank": 2}}}, data={"eval": 2}, checkpoint_every=2)
+    )
     ids, load = torch.arange(3, 12)[None], AutoModelForCausalLM.from_pretrained
     merged = load(result.model_dir)(ids).logits
     torch.testing.assert_close(

@@ -328,6 +328,10 @@ class Policy(PolicyInterface, GenerationInterface):
         with self._turn():
             self._files.export(path, dtype)
 
+    def save_adapter(self, path: StrPath) -> None:
+        with self._turn():
+            self._files.save_adapter(path)
+
     def shutdown(self) -> bool:
         generator, self._generator, self._plain_generator = self._generator or self._plain_generator, None, None
         if generator is not None:

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,13 @@ from keelrl.cluster import WorkerGroup
 from keelrl.errors import CheckpointError, ConfigError, ModelError
 from keelrl.interfaces import StrPath
 from keelrl.toolkit import checkpoint
+from keelrl.toolkit.hf.skeleton import meta_model
+from keelrl.toolkit.hf.weights import ADAPTER_CONFIG
+from keelrl.toolkit.lora import Targets, is_factor
+from keelrl.toolkit.lora.folders import write_folder
+from keelrl.toolkit.parallel.shards import Shard
 from keelrl.toolkit.worker import passes
-from keelrl.toolkit.worker.base import WorkerSetup
+from keelrl.toolkit.worker.base import PolicyWorker, WorkerSetup
 
 
 @attrs.frozen
@@ -54,6 +60,23 @@ class ModelFiles:
 
         checkpoint.export_hf(self.workers, path, write_extras, dtype, source=self.setup.pretrained)
 
+    def save_adapter(self, path: StrPath) -> None:
+        pretrained, config = self.setup.pretrained, self.setup.config.lora
+        if config is None:
+            raise ConfigError("This policy has no adapters to save: lora is not set.")
+        factors: dict[str, torch.Tensor] = {}
+        for shard in chain.from_iterable(self.workers.call(_factors_on_host)):
+            factors.setdefault(shard.name, torch.empty(shard.shape))[shard.box.slices()] = shard.data
+        targets = Targets.choose(meta_model(pretrained), config)
+
+        def write() -> None:
+            with checkpoint.atomic_folder(path, marker=ADAPTER_CONFIG) as folder:
+                write_folder(folder, factors, targets, config, pretrained.name)
+                if self.tokenizer is not None:
+                    self.tokenizer.save_pretrained(folder)
+
+        self.workers.once(write)
+
     def _tokenizer_folder(self, path: StrPath) -> Path:
         if self.tokenizer is None:
             name = self.setup.pretrained.name
@@ -62,3 +85,8 @@ class ModelFiles:
         if folder.is_file():
             raise CheckpointError(f"{folder} is a file, not a folder.")
         return folder
+
+
+def _factors_on_host(worker: PolicyWorker) -> list[Shard]:
+    own = (shard for shard in worker.master_shards() if shard.primary and is_factor(shard.name))
+    return [attrs.evolve(shard, data=shard.data.to("cpu", copy=True)) for shard in own]

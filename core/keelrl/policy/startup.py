@@ -17,6 +17,7 @@ from keelrl.schema import marked
 from keelrl.toolkit.checkpoint import Saved
 from keelrl.toolkit.generation.requests import resolve_options
 from keelrl.toolkit.hf.pretrained import Pretrained
+from keelrl.toolkit.lora.starting import open_adapter
 from keelrl.toolkit.memory import MemoryPlan, advice
 from keelrl.toolkit.parallel.dims import ParallelDims
 from keelrl.toolkit.worker import budget, passes
@@ -37,6 +38,9 @@ def check_config(config: PolicyConfig, pretrained: Pretrained, tokenizer: Any) -
     """Refuse now what would otherwise fail only at the first step or the first `generate`."""
     if config.scheduler.name != "constant" and config.scheduler.total_steps is None:
         raise ConfigError(f"scheduler.total_steps: a {config.scheduler.name} schedule needs this key.")
+    if pretrained.adapter and (transforms := transform_names(config)):
+        raise ConfigError(f"{transforms[0]}: this starts from a whole model, not an adapter. Export that first.")
+    open_adapter(pretrained, config.lora)
     options = resolve_options(config.generation, {}, pretrained, tokenizer)
     if options.backend is not None:
         discovery.load_generator(options.backend)

@@ -1,5 +1,6 @@
 """Put one rank's part of a model together: split it, adapt it, shard it, and only then read its weights."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,10 @@ import attrs
 import torch
 from torch import nn
 
-from keelrl.toolkit.hf import VALUE_WEIGHT, load_value_head
+from keelrl.device import has_values, is_accelerator
+from keelrl.toolkit import lora
+from keelrl.toolkit.hf import VALUE_WEIGHT, SavedPart, load_value_head, saved_parts
+from keelrl.toolkit.parallel import Shard
 from keelrl.toolkit.worker import Vocabulary, WorkerSetup
 from keelrl_dtensor import compat
 from keelrl_dtensor.config import DTensorConfig
@@ -17,8 +21,8 @@ from keelrl_dtensor.model.runner import Runner
 from keelrl_dtensor.model.value_head import ValueHead
 from keelrl_dtensor.parallel.mesh import Mesh, shard
 from keelrl_dtensor.parallel.tensor_parallel import Splits, split_model
-from keelrl_dtensor.weights import loading, lora, tensors
-from keelrl_dtensor.weights.tensors import SavedPart
+from keelrl_dtensor.weights import loading, offload
+from keelrl_dtensor.weights.lora import Adapters
 from keelrl_dtensor.weights.weight import Weight
 
 
@@ -30,21 +34,26 @@ class Assembly:
     vocabulary: Vocabulary
     pretrained_weights: list[Weight]
     adapter_weights: list[Weight]
-    adapters: lora.Adapters | None
+    adapters: Adapters | None
+    open_files: Callable[[], Callable[[Iterable[Shard]], None]]
+    """Returns a function that fills shards with the pretrained values."""
 
 
 def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.dtype) -> Assembly:
     options, pretrained = setup.config.section("dtensor", DTensorConfig), setup.pretrained
     model = loading.build_skeleton(pretrained)
-    parts = tensors.saved_parts(model)
+    parts, adapting = saved_parts(model), setup.config.lora
+    targets = adapting and lora.Targets.choose(model, adapting, warn=mesh.replica == 0 and mesh.leads_replica)
     owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in parts}
     splits = Splits(Vocabulary(pretrained.vocab_size))
     if mesh.tensor is not None:
         splits = split_model(model, mesh.tensor, pretrained.vocab_size)
-    adapters = setup.config.lora and lora.Adapters.inject(model, setup.config.lora, pretrained.name)
+    if mesh.fsdp is None:
+        experts.follow_autocast(model)  # FSDP casts all weights itself.
+    adapters = Adapters(model, targets, adapting, splits, setup.config.seed) if adapting and targets else None
 
     describe = partial(_describe, splits, mesh)
-    weights = [describe(owners[name], name.rpartition(".")[2], parts[name]) for name in parts]
+    weights = [describe(owners[name], name.rpartition(".")[2], parts[name], frozen=bool(adapters)) for name in parts]
     value_weights = []
     if setup.config.head == "value":
         lm_head, splits.vocabulary = model.get_output_embeddings(), Vocabulary(1)
@@ -52,36 +61,53 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
         parts = {name: each for name, each in parts.items() if owners[name] is not lm_head}
         weights = [weight for weight in weights if weight.owner is not lm_head]
         value_weights = [describe(head, "weight", [SavedPart.all_of(VALUE_WEIGHT, head.weight.shape)])]
-    adapter_weights = [describe(owner, "weight", [part]) for owner, part in adapters.factors()] if adapters else []
+    adapter_weights = [describe(*factor) for factor in adapters.factors] if adapters else []
+    if options.cpu_offload and mesh.fsdp is None and is_accelerator(device):
+        weights, value_weights, adapter_weights = map(offload.with_masters, (weights, value_weights, adapter_weights))
+    _narrow(model, [*weights, *value_weights, *adapter_weights], dtype)
 
     runner, blocks = Runner(model), _find_blocks(model)
     recomputing = Recomputing(blocks)
+    if adapters:
+        recomputing.as_now = adapters.dropout.as_now
     for unit in [*blocks, runner]:
         loading.allocate(unit, device)
         if mesh.fsdp is not None:
             shard(unit, mesh.fsdp, dtype, options.cpu_offload)
     if mesh.fsdp is None:
         runner.to(device)  # Buffers were made on the host. FSDP moves them itself.
-        experts.follow_autocast(model)  # FSDP casts all weights itself.
 
-    shards = [each for weight in weights for each in weight.shards()]
-    loading.load_weights(pretrained, shards, parts, model.base_model_prefix, sharded=mesh.fsdp is not None)
-    for weight in value_weights:
+    open_files = partial(loading.reader, pretrained, parts, model.base_model_prefix, sharded=mesh.fsdp is not None)
+    open_files()(each for weight in weights for each in weight.shards())
+    for weight in value_weights if has_values() else ():
         load_value_head(pretrained.folder(), weight.shards())
     lora.initialise((each for weight in adapter_weights for each in weight.shards()), setup.config.seed)
     return Assembly(
-        runner, blocks, recomputing, splits.vocabulary, weights + value_weights, adapter_weights, adapters or None
+        runner, blocks, recomputing, splits.vocabulary, weights + value_weights, adapter_weights, adapters, open_files
     )
 
 
-def _describe(splits: Splits, mesh: Mesh, owner: nn.Module, attribute: str, parts: list[SavedPart]) -> Weight:
+def _narrow(model: nn.Module, weights: list[Weight], dtype: torch.dtype) -> None:
+    """Hold in the compute type what is not stepped in place. A recurrence's rates and the like stay float32."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for weight in weights:
+        tensor = weight.tensor
+        if (weight.frozen or weight.master is not None) and id(tensor) in names:
+            is_plain = tensor.ndim > 1 or weight.attribute in ("weight", "bias")
+            if is_plain and not compat.stays_float32(model, names[id(tensor)]):
+                tensor.data = tensor.data.to(dtype)
+
+
+def _describe(
+    splits: Splits, mesh: Mesh, owner: nn.Module, attribute: str, parts: list[SavedPart], frozen: bool = False
+) -> Weight:
     tensor = getattr(owner, attribute)
     cut = splits.cuts.get(id(tensor))
     if isinstance(tensor, nn.Parameter):
         primary = mesh.is_first_copy and (cut is not None or mesh.tensor_rank == 0)
     else:
         primary = mesh.replica == 0 and mesh.leads_replica
-    return Weight(owner, attribute, parts, cut, primary, has_partial_gradient=id(tensor) in splits.partial_gradients)
+    return Weight(owner, attribute, parts, cut, primary, id(tensor) in splits.partial_gradients, frozen)
 
 
 def _find_blocks(model: Any) -> list[nn.Module]:

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
+from torch import nn
 
 _KERNELS = {
     "convolution": "causal_conv1d_fn",
@@ -31,12 +30,6 @@ def parameters_on_meta() -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
-
-
-def as_saved(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rename and unfuse tensors as `save_pretrained` does, which has no public function for that step alone."""
-    saved: dict[str, Tensor] = revert_weight_conversion(model, tensors)
-    return saved
 
 
 def stays_float32(model: nn.Module, parameter_name: str) -> bool:

@@ -12,7 +12,7 @@ def footprint(setup: WorkerSetup, sizes: ModelSizes, world_size: int, dtype: tor
     tensor, value, sharded = config.parallel.tensor, dtype.itemsize, world_size > 1
     shards = world_size // options.replicate
     frozen = sizes.parameters if config.lora else 0
-    masters = sizes.adapter_parameters(config.lora) if config.lora else sizes.parameters
+    masters = sizes.adapter_parameters if config.lora else sizes.parameters
     trained = masters if setup.init_optimizer and not options.cpu_offload else 0
     whole = (frozen + masters) * value // tensor
 

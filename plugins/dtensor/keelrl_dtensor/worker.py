@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from keelrl import ConfigError
 from keelrl.toolkit.attention import Attention, PrefixKeys
 from keelrl.toolkit.cpu import tuned_linears
 from keelrl.toolkit.generation import Decoder, TreeDecoder
+from keelrl.toolkit.lora import merged
 from keelrl.toolkit.memory import Footprint, ModelSizes
 from keelrl.toolkit.packing import Pack
 from keelrl.toolkit.parallel import Moment, Shard
@@ -35,9 +36,12 @@ from keelrl_dtensor.model.attention import plain_attention
 from keelrl_dtensor.model.experts import experts_cast
 from keelrl_dtensor.model.plain_decoder import PlainDecoder
 from keelrl_dtensor.model.probe import choose_route
+from keelrl_dtensor.model.widening import in_float32
 from keelrl_dtensor.parallel.mesh import Mesh, gathered, reshard
+from keelrl_dtensor.weights import offload
 from keelrl_dtensor.weights.optimizer import Optimizer
 from keelrl_dtensor.weights.refit import DTensorCheckpointEngineSendMixin
+from keelrl_dtensor.weights.weight import local
 
 LOGGER = logging.getLogger("keelrl.dtensor")
 
@@ -57,6 +61,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             part.name for each in self.weights if isinstance(each.owner, nn.Embedding) for part in each.parts
         }
         self._on_device = True
+        self.weights_written()
         self._choose_route()
         return Placement(
             replica=self.mesh.replica,
@@ -79,22 +84,29 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         self, packs: Sequence[Pack], pass_options: Pass, loss_for: Callable[[int, Scores], Tensor | None]
     ) -> None:
         self.optimizer.drop_gradients()
+        dropout = self.parts.adapters and self.parts.adapters.dropout
+        stepping = dropout.during(self.optimizer.steps) if dropout and pass_options.backward else nullcontext()
         try:
-            with tuned_linears(self.model):
+            with tuned_linears(self.model), offload.gradients_to_host(self.weights), stepping:
                 for prefix, run in groupby(enumerate(packs), key=lambda each: each[1].shared_prefix):
                     self._forward_after(prefix, dict(run), pass_options, loss_for)
         finally:
             reshard([self.runner])
 
     def step(self, lr: float) -> float:
-        return self.optimizer.step(lr)
+        norm = self.optimizer.step(lr)
+        self.weights_written()
+        return norm
 
     def weight_shards(self) -> Iterator[Shard]:
         return (shard for weight in self.weights for shard in weight.shards())
 
     def export_shards(self) -> Iterator[Shard]:
-        adapters = self.parts.adapters
-        return adapters.merged(self.parts.pretrained_weights) if adapters else self.weight_shards()
+        exact = self.parts.adapters is None or self.dtype == torch.float32
+        return self._merged_shards(None if exact else self.parts.open_files())
+
+    def weights_written(self) -> None:
+        offload.refresh(self.weights)
 
     def moment_shards(self, moment: Moment) -> Iterator[Shard]:
         return self.optimizer.moment_shards(moment)
@@ -107,6 +119,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         with (
             gathered(self.parts.blocks, self.runner),
             self._autocast(),
+            self.parts.adapters.cast(self.dtype) if self.parts.adapters else nullcontext(),
             experts_cast(self.model),
             tuned_linears(self.model),
         ):
@@ -119,7 +132,8 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
                 yield PlainDecoder(self.runner, self._whole_logits, self.device, self.route.cache_works)
 
     def place(self, *, model: bool | None = None, optimizer: bool | None = None) -> None:
-        if model is not None and model != self._on_device and not self.options.cpu_offload:
+        stays_on_host = self.options.cpu_offload and self.mesh.fsdp is not None
+        if model is not None and model != self._on_device and not stays_on_host:
             self.optimizer.drop_gradients()
             self.runner.to(self.device if model else "cpu")
             self._on_device = model
@@ -127,15 +141,38 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             self.optimizer.place(optimizer)
 
     def keep_reference(self) -> None:
-        if self.parts.adapters is None:
+        if self.parts.adapters is None or self.setup.pretrained.adapter:
             super().keep_reference()
+
+    def reference_shards(self) -> Iterator[Shard]:
+        return (shard for each in self.weights if not each.frozen for shard in each.shards(local(each.tensor)))
 
     def reads_rounded(self, shard: Shard) -> bool:
         # FSDP casts every parameter. Autocast leaves an embedding in float32.
         return super().reads_rounded(shard) and (self.mesh.fsdp is not None or shard.name not in self._embeddings)
 
     def reference_weights(self) -> AbstractContextManager[object]:
-        return self.parts.adapters.disabled() if self.parts.adapters else super().reference_weights()
+        if self._reference is None and self.parts.adapters:
+            return self.parts.adapters.disabled()
+        if self._reference is None or all(weight.master is None for weight in self.weights):
+            return super().reference_weights()
+        with ExitStack() as restore:  # From the masters, since a device that needs offloading has no room for a copy.
+            restore.callback(self.weights_written)
+            self._reference.write_to(self.reference_shards())
+            return restore.pop_all()
+
+    def _shards_to_send(self) -> Iterator[Shard]:
+        return self._merged_shards(None)
+
+    def _merged_shards(self, read_original: Callable[[Sequence[Shard]], None] | None) -> Iterator[Shard]:
+        if (adapters := self.parts.adapters) is None:
+            return self.weight_shards()
+        # Gathered now, while every rank is here. FSDP deals out the experts' factors as it does their weights.
+        held = [
+            each.shards() if each.tensor.ndim == 3 else each.gathered_shards() for each in self.parts.adapter_weights
+        ]
+        base = (shard for weight in self.parts.pretrained_weights for shard in weight.shards())
+        return merged(base, chain(*held), adapters.targets, adapters.config, read_original)
 
     def _autocast(self, keep_casts: bool = True) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
@@ -148,8 +185,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
 
     def _choose_route(self) -> None:
         pretrained, parallel = self.setup.pretrained, self.config.parallel
-        # FSDP hands the layers their weights in the compute type. Without it, the probe can be exact in float32.
-        with self._autocast() if self.mesh.fsdp is not None else nullcontext():
+        with in_float32(self.runner, self.parts.blocks):
             self.route = choose_route(self.runner, pretrained.vocab_size, pretrained.max_length, self.device)
         reshard([*self.parts.blocks, self.runner])
         obstacle, own_head = self.route.obstacle, self.runner.logit_transform is None

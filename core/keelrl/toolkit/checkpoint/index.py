@@ -19,7 +19,9 @@ from keelrl.schema import non_negative
 from keelrl.toolkit.checkpoint.tensor_files import DTYPES
 from keelrl.toolkit.hf.weights import read_json
 
-FORMAT, VERSION = "keelrl-checkpoint", 1
+FORMAT = "keelrl-checkpoint"
+VERSIONS = (1, 2)
+"""Version 2 leaves out a frozen base. A checkpoint that has every weight is still written as version 1."""
 WEIGHTS_INDEX = "index.json"
 WEIGHTS, PLUGINS = "weights", "plugins"
 WEIGHTS_FILES = re.compile(r"(weights|plugins)-\d+-[0-9a-f]{8}\.safetensors")
@@ -112,14 +114,16 @@ class Index:
     plugin_values: dict[str, dict[str, Any]] = field(factory=dict)
     weights_sha256: str | None = None
     """In an optimizer's index, the checksum of the index of its weights."""
+    base_fingerprint: str | None = None
+    """That of the frozen weights, if they are left out."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
         stored = read_json(path, CheckpointError)
         if stored.get("format") != FORMAT:
             raise CheckpointError(f"{path} is damaged, or is not the index of a keelrl checkpoint.")
-        if stored.get("version") != VERSION:
-            raise CheckpointError(f"{path} has format version {stored.get('version')!r}; this keelrl reads {VERSION}.")
+        if stored.get("version") not in VERSIONS:
+            raise CheckpointError(f"{path} has format version {stored.get('version')!r}; this keelrl reads 1 and 2.")
         if stored.pop("sha256", None) != _sha256(stored):
             raise CheckpointError(f"{path} is damaged: its checksum does not match.")
         try:
@@ -145,7 +149,10 @@ class Index:
         return {name: file for table in self.tables.values() for name, file in table.files.items()}
 
     def _plain(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, **_converter.unstructure(self)}
+        plain = _converter.unstructure(self)
+        if self.base_fingerprint is None:
+            del plain["base_fingerprint"]
+        return {"format": FORMAT, "version": VERSIONS[self.base_fingerprint is not None], **plain}
 
 
 def optimizer_index_name(weights_sha256: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from keelrl.errors import CheckpointError, ModelError
+from keelrl.toolkit.checkpoint.fingerprint import base_fingerprint, base_written
 from keelrl.toolkit.checkpoint.folders import PathLike, absolute
 from keelrl.toolkit.checkpoint.index import (
     OPTIMIZER_FILES,
@@ -26,6 +28,8 @@ from keelrl.toolkit.checkpoint.pieces import PieceReader, check_sizes
 from keelrl.toolkit.checkpoint.source import Checkpointable, PluginState
 from keelrl.toolkit.hf.weights import is_pretrained, load_pretrained, pretrained_shapes, read_pretrained
 from keelrl.toolkit.parallel.shards import MOMENTS, Shard
+
+_EXPERT_ADAPTER = re.compile(r".*\.\d+\.lora_[AB]\.weight")
 
 
 @attrs.frozen(eq=False)
@@ -75,24 +79,42 @@ def verify(path: PathLike) -> None:
 
 def restore(worker: Checkpointable, weights_path: PathLike, optimizer_path: PathLike | None = None) -> None:
     """Fill this rank's weights, and its optimizer if a path is given. Every rank calls this together."""
-    folder = absolute(weights_path)
+    folder, base = absolute(weights_path), base_fingerprint(worker)
     if _is_hugging_face(folder, optimizer_path):
         load_pretrained(folder, worker.weight_shards(), getattr(worker.modules()[0], "base_model_prefix", ""))
         worker.weights_written()
         return
     index = _weights_index(folder)
-    _fill(worker, PieceReader(folder, index.table(WEIGHTS)), worker.weight_shards(), "weights")
+    if index.base_fingerprint not in (None, base):
+        trained_on = (
+            f"The checkpoint at {folder} has only the adapters that were trained on {index.settings.get('model_name')}"
+        )
+        advice = (
+            "this model's weights are not those. Give that model_name" if base else "lora is not set. Set it as it was"
+        )
+        raise CheckpointError(f"{trained_on}, and {advice}.")
+
+    def expected(shards: Iterable[Shard]) -> Iterable[Shard]:
+        if index.base_fingerprint:
+            return (shard for shard in shards if not shard.frozen)
+        # When version 1 was the only one, experts had no adapters. Those keep their first values, which add nothing.
+        stored = index.table(WEIGHTS).tensors
+        return (shard for shard in shards if shard.name in stored or not _EXPERT_ADAPTER.fullmatch(shard.name))
+
+    _fill(worker, PieceReader(folder, index.table(WEIGHTS)), expected(worker.weight_shards()), "weights")
     worker.weights_written()
+    if index.base_fingerprint is None:
+        base_written(worker)
     if optimizer_path is not None:
         moments = _optimizer_index(absolute(optimizer_path), folder, index)
         for moment in MOMENTS:
             reader = PieceReader(absolute(optimizer_path), moments.table(moment))
-            _fill(worker, reader, worker.moment_shards(moment), f"optimizer state ({moment})")
+            _fill(worker, reader, expected(worker.moment_shards(moment)), f"optimizer state ({moment})")
         worker.set_optimizer_steps(index.progress.optimizer_steps)
 
 
 def read_weights(weights_path: PathLike) -> dict[str, Tensor]:
-    """Return every weight of a checkpoint or a Hugging Face folder, whole, in host memory."""
+    """Return every weight that a checkpoint or a Hugging Face folder has, whole, in host memory."""
     folder = absolute(weights_path)
     if _is_hugging_face(folder, None):
         return read_pretrained(folder)

@@ -19,6 +19,7 @@ from keelrl.config import PolicyConfig
 from keelrl.errors import CheckpointError
 from keelrl.schema import unstructure
 from keelrl.toolkit.checkpoint import folders
+from keelrl.toolkit.checkpoint.fingerprint import base_fingerprint
 from keelrl.toolkit.checkpoint.folders import PathLike, Staging
 from keelrl.toolkit.checkpoint.index import (
     OPTIMIZER_FILES,
@@ -85,7 +86,11 @@ def _finish(workers: WorkerGroup, draft: _Draft, blank: Index, from_snapshot: bo
     try:
         parts = write_on_every_rank(workers, _write_part, draft.weights, draft=draft, from_snapshot=from_snapshot)
         tables = {name: Table.join(part.tables.get(name, Table()) for part in parts) for name in parts[0].tables}
-        workers.once(partial(draft.commit, attrs.evolve(blank, tables=tables, plugin_values=parts[0].plugin_values)))
+        workers.once(
+            partial(
+                draft.commit, attrs.evolve(parts[0], tables=tables, progress=blank.progress, settings=blank.settings)
+            )
+        )
     except Exception as error:
         if from_snapshot:
             LOGGER.warning("A save in the background failed: %s", error)
@@ -168,18 +173,20 @@ class _State:
 
     shards: dict[str, list[Shard]]
     plugin_values: dict[str, dict[str, Any]]
+    base_fingerprint: str | None
 
     @classmethod
     def of(cls, worker: Checkpointable, rank: int, with_optimizer: bool) -> Self:
         plugins = {name: transform.state() for name, transform in worker.transforms.items()}
-        shards = {WEIGHTS: list(worker.master_shards())}
+        base = base_fingerprint(worker)
+        shards = {WEIGHTS: [shard for shard in worker.master_shards() if not (base and shard.frozen)]}
         shards |= {moment: list(worker.moment_shards(moment)) for moment in MOMENTS if with_optimizer}
         shards[PLUGINS] = [
             Shard(f"{name}/{key}", tuple(tensor.shape), (0,) * tensor.ndim, tensor, primary=rank == 0)
             for name, state in plugins.items()
             for key, tensor in state.tensors.items()
         ]
-        return cls(shards, {name: _as_json(name, dict(state.values)) for name, state in plugins.items()})
+        return cls(shards, {name: _as_json(name, dict(state.values)) for name, state in plugins.items()}, base)
 
 
 def _as_json(plugin: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -202,4 +209,4 @@ def _write_part(worker: Checkpointable, rank: int, draft: _Draft, from_snapshot:
         name: write_pieces(draft.folder_for(name), f"{name}-{rank:05d}", shards.copy)
         for name, shards in state.shards.items()
     }
-    return Index(tables=tables, plugin_values=state.plugin_values)
+    return Index(tables=tables, plugin_values=state.plugin_values, base_fingerprint=state.base_fingerprint)

@@ -5,12 +5,33 @@ from typing import TYPE_CHECKING
 from keelrl.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from keelrl.toolkit.hf.parts import SavedPart, model_tensors, saved_parts
     from keelrl.toolkit.hf.pretrained import Pretrained
+    from keelrl.toolkit.hf.skeleton import auto_class, meta_model
     from keelrl.toolkit.hf.value_head import VALUE_WEIGHT, load_value_head
 
-__all__ = ["VALUE_WEIGHT", "Pretrained", "load_value_head"]
+__all__ = [
+    "VALUE_WEIGHT",
+    "Pretrained",
+    "SavedPart",
+    "auto_class",
+    "load_value_head",
+    "meta_model",
+    "model_tensors",
+    "saved_parts",
+]
 
 # Lazy, so that weights can be read without importing transformers.
 __getattr__ = lazy_exports(
-    __name__, {"Pretrained": ".pretrained", "VALUE_WEIGHT": ".value_head", "load_value_head": ".value_head"}
+    __name__,
+    {
+        "Pretrained": ".pretrained",
+        "VALUE_WEIGHT": ".value_head",
+        "load_value_head": ".value_head",
+        "SavedPart": ".parts",
+        "model_tensors": ".parts",
+        "saved_parts": ".parts",
+        "auto_class": ".skeleton",
+        "meta_model": ".skeleton",
+    },
 )

@@ -3,8 +3,8 @@
 import copy
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -21,7 +21,14 @@ from keelrl.flops.hf_config import get_hf_config
 from keelrl.toolkit.hf.names import StoredNames
 from keelrl.toolkit.hf.stored import QUANT_METHODS
 from keelrl.toolkit.hf.value_head import as_classifier
-from keelrl.toolkit.hf.weights import load_pretrained, pretrained_shapes
+from keelrl.toolkit.hf.weights import (
+    ADAPTER_CONFIG,
+    is_pretrained,
+    load_pretrained,
+    pretrained_reader,
+    pretrained_shapes,
+    read_json,
+)
 from keelrl.toolkit.parallel.shards import Shard
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -45,14 +52,29 @@ class Pretrained:
     overrides: Mapping[str, Any]
     trust_remote_code: bool
     length_limit: int | None
+    adapter: Path | None = None
+    """The adapter folder that the config names, if it names one. All else here is then about the adapter's base."""
 
     @classmethod
     def open(cls, config: PolicyConfig) -> Self:
         """Find the model, and check the config's claims about it."""
-        folder = Path(config.model_name).expanduser()
-        name = str(folder.resolve()) if folder.is_dir() else config.model_name
-        pretrained = cls(name, config.hf_config_overrides, config.trust_remote_code, config.max_total_sequence_length)
-        pretrained._check()
+        settings = (config.hf_config_overrides, config.trust_remote_code, config.max_total_sequence_length)
+        pretrained = cls(_resolved(config.model_name), *settings)
+        if adapter := pretrained._adapter_folder():
+            base = read_json(adapter / ADAPTER_CONFIG, ModelError).get("base_model_name_or_path")
+            if not (base and isinstance(base, str)):
+                raise ModelError(
+                    f"{adapter / ADAPTER_CONFIG} does not name its base model: set base_model_name_or_path."
+                )
+            pretrained = cls(_resolved(base), *settings, adapter)
+        try:
+            pretrained._check()
+        except ModelError as error:
+            if adapter is None:
+                raise
+            raise ModelError(
+                f"Cannot open the base of the adapter {adapter}, which {ADAPTER_CONFIG} names. {error}"
+            ) from error
         return pretrained
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,6 +133,10 @@ class Pretrained:
                 return False
         return True
 
+    def reader(self, base_model_prefix: str) -> Callable[[Iterable[Shard]], None]:
+        """Open the weights' files, and return a function that fills shards from them."""
+        return pretrained_reader(self.folder(), base_model_prefix)
+
     def check_weights(self) -> None:
         """Fetch the weights. Refuse a stored LM head that the config's tie would silently replace."""
         folder, head = self.folder(), "lm_head.weight"
@@ -134,6 +160,8 @@ class Pretrained:
 
     def load_tokenizer(self) -> Any:
         """Return the model's tokenizer, or None if it comes without one."""
+        if self.adapter and any((self.adapter / name).is_file() for name in _TOKENIZER_FILES):
+            return attrs.evolve(self, name=str(self.adapter), adapter=None).load_tokenizer()
         with self._finding("tokenizer"):
             # Without any of these files, transformers would make up an empty tokenizer.
             if any(self._file(name) for name in _TOKENIZER_FILES):
@@ -168,6 +196,16 @@ class Pretrained:
             path = self._file("generation_config.json")
             return path and GenerationConfig.from_pretrained(path.parent)
 
+    def _adapter_folder(self) -> Path | None:
+        """A folder that also has a whole model's weights is that model."""
+        folder = Path(self.name)
+        with suppress(OSError, ValueError):  # `_check` says what is wrong with the name.
+            if not folder.is_dir() and not self._file("config.json") and (found := self._file(ADAPTER_CONFIG)):
+                for name in ("adapter_model.safetensors", "chat_template.jinja", *_TOKENIZER_FILES):
+                    self._file(name)
+                folder = found.parent
+        return folder if (folder / ADAPTER_CONFIG).is_file() and not is_pretrained(folder) else None
+
     def _check(self) -> None:
         if self.quantization not in (None, *QUANT_METHODS):
             raise ModelError(
@@ -192,3 +230,8 @@ class Pretrained:
             yield
         except Exception as error:  # The hub, JSON and config validation each have error types of their own.
             raise ModelError(f"Cannot load the {what} of the model {self.name}: {one_line(error)}") from error
+
+
+def _resolved(name: str) -> str:
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name

@@ -1,7 +1,8 @@
 """Read boxes of tensors from a Hugging Face safetensors folder."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from keelrl.toolkit.parallel.shards import Shard
 
 SINGLE_FILE = "model.safetensors"
 FILE_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def is_pretrained(folder: Path) -> bool:
@@ -31,13 +33,22 @@ def read_pretrained(folder: Path) -> dict[str, torch.Tensor]:
     return {name: tensor.read(Box.whole(tensor.shape)) for name, tensor in stored_tensors(folder).items()}
 
 
-@torch.no_grad()
 def load_pretrained(folder: Path, shards: Iterable[Shard], base_model_prefix: str = "") -> None:
     """Fill each shard with its box of the stored tensor, under any name that `StoredNames` knows for it."""
+    pretrained_reader(folder, base_model_prefix)(shards)
+
+
+def pretrained_reader(folder: Path, base_model_prefix: str) -> Callable[[Iterable[Shard]], None]:
+    """Open the files once, for many calls of `load_pretrained`."""
     tensors = stored_tensors(Path(folder))
     if not tensors:
         raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {FILE_INDEX}. Pickled weights are never loaded.")
     names = StoredNames({name: tensor.shape for name, tensor in tensors.items()}, base_model_prefix)
+    return partial(_fill, folder, tensors, names)
+
+
+@torch.no_grad()
+def _fill(folder: Path, tensors: Mapping[str, Stored], names: StoredNames, shards: Iterable[Shard]) -> None:
     for wanted in shards:
         shard = names.place(wanted)
         if shard is None:

@@ -200,6 +200,8 @@ class MemoryPlan:
         """What one layer keeps of one token. A norm keeps two copies of the hidden state, in float32."""
         sizes = self.sizes
         matmuls = sizes.layer_activations * self.footprint.value_bytes // self.config.parallel.tensor
+        if self.config.lora and self.config.lora.dropout:  # Each adapter keeps a mask, and its own copy of the input.
+            matmuls += matmuls // 2
         return matmuls + sizes.norms * sizes.hidden * 8
 
     @property

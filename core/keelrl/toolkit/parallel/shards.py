@@ -27,6 +27,8 @@ class Shard:
     """Where several ranks hold the same values, true on exactly one. Primary shards tile the tensor."""
     is_buffer: bool = False
     """Whether this is a persistent buffer, which keeps its own dtype wherever it goes."""
+    frozen: bool = False
+    """Whether this is of a base that is not trained, as under LoRA. A checkpoint has only its fingerprint."""
 
     @property
     def box(self) -> Box:

@@ -16,7 +16,7 @@ def propose(worker: PolicyWorker, colocated: bool) -> MemoryPlan | None:
     """Plan for this rank's device. `colocated` says whether a separate generator will use it too."""
     config = worker.config
     capacity = Capacity.of(config)
-    sizes = capacity and ModelSizes.of(worker.setup.pretrained)
+    sizes = capacity and ModelSizes.of(worker.setup.pretrained, config.lora)
     footprint = sizes and worker.footprint(sizes)
     if not (capacity and sizes and footprint):
         return None

@@ -17,6 +17,7 @@ from keelrl.interfaces import LossFunction
 from keelrl.toolkit import checkpoint
 from keelrl.toolkit.checkpoint.source import PluginState
 from keelrl.toolkit.generation import sampling
+from keelrl.toolkit.lora.starting import open_adapter, start_from
 from keelrl.toolkit.packing.batching import Data, rows_to_forward, scored_tokens, token_rows
 from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.packing.shared_prefixes import with_shared_prefixes
@@ -59,6 +60,9 @@ def start(
     for transform in worker.transforms.values():
         transform.before_build()
     worker.placement = attrs.evolve(worker.build(), dtype=worker.dtype, memory=worker.memory)
+    if device.has_values() and (adapter := open_adapter(worker.setup.pretrained, worker.config.lora)):
+        start_from(adapter, worker.weight_shards(), worker.config.lora)
+        worker.weights_written()
     if worker.setup.init_reference_model:
         worker.keep_reference()
     if weights_path is not None:

@@ -24,17 +24,20 @@ class Reference:
     @contextmanager
     def in_place_of(self, shards: Iterable[Shard]) -> Iterator[None]:
         """Overwrite `shards` for a while. Their own values wait on the device, in the room of the gradients."""
+        own = [(shard, shard.data.clone()) for shard in shards]
+        try:
+            self.write_to(shard for shard, _ in own)
+            yield
+        finally:
+            for shard, values in own:
+                shard.data.copy_(values)
+
+    def write_to(self, shards: Iterable[Shard]) -> None:
         live = [shard.data for shard in shards]
         if self._resident and not self._on_device:
             self._on_device = [kept.to(data.device) for kept, data in zip(self._on_host, live, strict=True)]
-        own = [data.clone() for data in live]
-        try:
-            for data, kept in zip(live, self._on_device or self._on_host, strict=True):
-                data.copy_(kept.to(data.device))  # One `copy_` would widen it on the host, and send twice the bytes.
-            yield
-        finally:
-            for data, values in zip(live, own, strict=True):
-                data.copy_(values)
+        for data, kept in zip(live, self._on_device or self._on_host, strict=True):
+            data.copy_(kept.to(data.device))  # One `copy_` would widen it on the host, and send twice the bytes.
 
     def leave_device(self) -> None:
         self._on_device = []

@@ -1,6 +1,7 @@
 """Activation checkpointing that can be turned on for one pass and off for the next."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,14 @@ class Recomputing:
 
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
         self.on = False
+        self.as_now: Callable[[], AbstractContextManager[Any]] = nullcontext
+        """Is called in the forward pass, for the context in which to compute a block again."""
         for block in blocks:
             block.forward = partial(self._forward, block.forward)
 
     def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not (self.on and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return checkpoint(
+            forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), self.as_now()), **kwargs
+        )

@@ -2,25 +2,17 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-)
 
 from keelrl import ModelError
 from keelrl.device import has_values
-from keelrl.toolkit import checkpoint
-from keelrl.toolkit.hf import Pretrained
+from keelrl.toolkit.hf import Pretrained, SavedPart, auto_class, model_tensors
 from keelrl.toolkit.parallel import Shard
 from keelrl_dtensor import compat
-from keelrl_dtensor.weights.tensors import SavedPart, stored_tensors
 
 LOGGER = logging.getLogger("keelrl.dtensor")
 
@@ -29,7 +21,7 @@ def build_skeleton(pretrained: Pretrained) -> Any:
     """Return the model in float32 with its parameters on the meta device, and dropout off."""
     try:
         with compat.parameters_on_meta():
-            model = _auto_class(pretrained).from_config(copy.deepcopy(pretrained.hf_config), **_options(pretrained))
+            model = auto_class(pretrained).from_config(copy.deepcopy(pretrained.hf_config), **_options(pretrained))
     except (ValueError, ImportError) as error:
         reason = str(error).partition("\n")[0]
         raise ModelError(f"{pretrained.name} cannot be built as a causal language model: {reason}") from error
@@ -46,33 +38,36 @@ def allocate(module: nn.Module, device: torch.device) -> None:
             torch.utils.swap_tensors(parameter, real)
 
 
-def load_weights(
-    pretrained: Pretrained, shards: Sequence[Shard], parts: dict[str, list[SavedPart]], prefix: str, sharded: bool
-) -> None:
-    """Fill `shards` from the model's files."""
+def reader(
+    pretrained: Pretrained, parts: dict[str, list[SavedPart]], prefix: str, sharded: bool
+) -> Callable[[Iterable[Shard]], None]:
+    """Return a function that fills shards from the model's files."""
     if not has_values():
-        return
+        return lambda shards: None
     if pretrained.stores({part.name: part.shape for each in parts.values() for part in each}, prefix):
-        checkpoint.load_pretrained(pretrained.folder(), shards, prefix)
-        return
+        return pretrained.reader(prefix)
     if pretrained.quantization:  # transformers would read the codes without their scales.
         raise ModelError(f"{pretrained.name} is quantized, and lacks tensors or scales under the model's own names.")
     if sharded:
         LOGGER.warning("The files of %s need converting, so each rank reads the whole model once.", pretrained.name)
-    tensors = stored_tensors(_load_whole(pretrained))
+    tensors = model_tensors(_load_whole(pretrained))
     whole = {
         shard.name: shard.data
         for name, each in parts.items()
         for part in each
         for shard in part.shards([(SavedPart.all_of(name, tensors[name].shape).box, tensors[name].detach())], True)
     }
-    for shard in shards:
-        shard.data.copy_(whole[shard.name][shard.box.slices()])
+
+    def fill(shards: Iterable[Shard]) -> None:
+        for shard in shards:
+            shard.data.copy_(whole[shard.name][shard.box.slices()])
+
+    return fill
 
 
 def _load_whole(pretrained: Pretrained) -> nn.Module:
     model: nn.Module
-    model, found = _auto_class(pretrained).from_pretrained(
+    model, found = auto_class(pretrained).from_pretrained(
         pretrained.name,
         config=copy.deepcopy(pretrained.hf_config),
         use_safetensors=True,
@@ -85,13 +80,6 @@ def _load_whole(pretrained: Pretrained) -> nn.Module:
         more = f" and {len(lacking) - 3} more" if len(lacking) > 3 else ""
         raise ModelError(f"{pretrained.name} has no weights of the right shape for {', '.join(lacking[:3])}{more}.")
     return model
-
-
-def _auto_class(pretrained: Pretrained) -> Any:
-    """A multimodal wrapper that has no class for text alone is built whole. Its towers never run."""
-    kind = type(pretrained.hf_config)
-    wrapper = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return AutoModelForImageTextToText if wrapper else AutoModelForCausalLM
 
 
 def _options(pretrained: Pretrained) -> dict[str, Any]:

@@ -1,119 +1,128 @@
-"""LoRA: peft's layers, with initial values, merging and saving that do not depend on the layout."""
+"""LoRA on a transformers model: two more parameters on each adapted module, split as its weight is."""
 
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.nn.functional import linear, pad
+from torch.overrides import TorchFunctionMode
 
-from keelrl import ConfigError, LoraConfig, PluginError
-from keelrl.toolkit.parallel import Shard
-from keelrl_dtensor.weights.tensors import SavedPart
-from keelrl_dtensor.weights.weight import Weight, local
+from keelrl import LoraConfig, ModelError
+from keelrl.layout import Box
+from keelrl.toolkit.hf import SavedPart
+from keelrl.toolkit.lora import Dropout, Target, Targets, factor_names
+from keelrl.toolkit.modules import shadowing
+from keelrl_dtensor.parallel.tensor_parallel import Splits
 
-
-def peft_config(config: LoraConfig, model_name: str) -> Any:
-    try:
-        import peft
-    except ImportError as error:
-        raise PluginError("lora needs peft. Install keelrl-plugin-dtensor[lora].") from error
-    return peft.LoraConfig(
-        r=config.rank,
-        lora_alpha=config.alpha,
-        target_modules=list(config.target_modules) if config.target_modules else "all-linear",
-        task_type="CAUSAL_LM",
-        base_model_name_or_path=model_name,
-    )
+_ALIGNMENT = 8  # `grouped_mm` needs rows of a multiple of 16 bytes.
 
 
-@attrs.frozen
 class Adapters:
-    """The adapted layers of a model, by name."""
+    """Adapts a model that is still on the meta device, after any tensor parallelism, and freezes all else."""
 
-    layers: dict[str, Any]
-
-    @classmethod
-    def inject(cls, model: Any, config: LoraConfig, model_name: str) -> "Adapters":
-        """Wrap the target layers of a model that is still on the meta device, and freeze all else."""
-        settings = peft_config(config, model_name)
-        head = model.get_output_embeddings()
-        linear = [name for name, each in model.named_modules() if _is_linear(each) and each is not head]
-        wanted = config.target_modules or sorted({name.rpartition(".")[2] for name in linear})
-        matches = {target: [name for name in linear if f".{name}".endswith(f".{target}")] for target in wanted}
-        if unmatched := [target for target, names in matches.items() if not names]:
-            choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-            raise ConfigError(f"lora.target_modules: no linear layer is named {unmatched}. There are: {choices}.")
-        targets = settings.target_modules = sorted({name for names in matches.values() for name in names})
-        settings.fan_in_fan_out = not isinstance(model.get_submodule(targets[0]), nn.Linear)
-
-        from peft import inject_adapter_in_model
-
-        inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
-        return cls({name: model.eval().get_submodule(name) for name in targets})
-
-    def factors(self) -> Iterator[tuple[nn.Module, SavedPart]]:
-        """Yield the owner of each A and B, with its name in peft's files."""
-        for name, layer in self.layers.items():
-            for factor in ("lora_A", "lora_B"):
-                owner = getattr(layer, factor)["default"]
-                yield owner, SavedPart.all_of(f"base_model.model.{name}.{factor}.weight", owner.weight.shape)
+    def __init__(self, model: Any, targets: Targets, config: LoraConfig, splits: Splits, seed: int) -> None:
+        self.targets, self.config = targets, config
+        self.dropout = Dropout(config.dropout, seed)
+        self.factors: list[tuple[nn.Module, str, list[SavedPart]]] = []
+        """The owner and the attribute of each A and B, and the tensors that it is saved as."""
+        self._scale, self._enabled = config.alpha / config.rank, True
+        model.requires_grad_(False)
+        for target in targets:
+            module = model.get_submodule(target.module)
+            first_column = self._add_factors(module, target, splits)
+            if not target.experts:  # Before the hooks of tensor parallelism, which then sum or gather both at once.
+                module.register_forward_hook(partial(self._after_linear, target, first_column), prepend=True)
+        for name in dict.fromkeys(target.module for target in targets if target.experts):
+            experts = model.get_submodule(name)
+            vars(experts)["forward"] = partial(self._around_experts, experts, experts.forward)
+        if config.dropout:
+            model.register_forward_pre_hook(self._see_tokens, with_kwargs=True)
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
-        # peft's own switch also flips requires_grad, which FSDP reads once and must not see change.
-        for layer in self.layers.values():
-            layer._disable_adapters = True
+        self._enabled = False
         try:
             yield
         finally:
-            for layer in self.layers.values():
-                layer._disable_adapters = False
+            self._enabled = True
 
-    def merged(self, frozen: Sequence[Weight]) -> Iterator[Shard]:
-        """Return the frozen weights with the adapters added, as copies, so that the originals never drift."""
-        # Gathered now, while every rank is here: they are small, and the shards are taken at each rank's own pace.
-        factors = {
-            layer.get_base_layer(): (
-                layer,
-                _whole(layer.lora_A["default"].weight),
-                _whole(layer.lora_B["default"].weight),
+    def cast(self, dtype: torch.dtype) -> AbstractContextManager[None]:
+        """Cast the factors once, for the many passes of decoding."""
+        return shadowing((owner, name, getattr(owner, name).to(dtype)) for owner, name, _ in self.factors)
+
+    def _add_factors(self, module: nn.Module, target: Target, splits: Splits) -> int:
+        """Return the first of the input features that this rank has."""
+        weight, rank = module.get_parameter(target.attribute), self.config.rank
+        *experts, outputs, inputs = (weight.mT if target.transposed else weight).shape
+        down, up = (nn.Parameter(weight.new_empty(*experts, *size)) for size in ((rank, inputs), (outputs, rank)))
+        cut = splits.cuts.get(id(weight))
+        if cut is not None:  # One factor is cut along with the weight. Each rank has a part of the other's gradient.
+            along, whole, dim = (down, up, -1) if inputs < target.inputs else (up, down, -2)
+            splits.cuts[id(along)] = attrs.evolve(cut, dim=dim % weight.ndim)
+            splits.partial_gradients.add(id(whole))
+        elif id(weight) in splits.partial_gradients:
+            splits.partial_gradients.update((id(down), id(up)))
+        shapes = (rank, target.inputs), (target.outputs, rank)
+        for index, (attribute, factor) in enumerate(zip(_attributes(target.attribute), (down, up), strict=True)):
+            module.register_parameter(attribute, factor)
+            names = [factor_names(adapter)[index] for adapter in target.adapters]
+            self.factors.append((module, attribute, _saved_as(names, shapes[index], bool(experts))))
+        return cut.runs[0].start if cut is not None and inputs < target.inputs else 0
+
+    def _see_tokens(self, _model: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
+        ids, positions = keywords["input_ids"], keywords.get("position_ids")
+        self.dropout.see(ids, torch.arange(ids.shape[1], device=ids.device) if positions is None else positions)
+
+    def _after_linear(self, target: Target, first_column: int, layer: Any, arguments: Any, output: Tensor) -> Tensor:
+        if not self._enabled:
+            return output
+        inputs = self.dropout(arguments[0].reshape(-1, arguments[0].shape[-1]), target, first_column)
+        low = linear(inputs, layer.weight_lora_A)
+        total = torch.addmm(output.reshape(-1, output.shape[-1]), low, layer.weight_lora_B.T, alpha=self._scale)
+        return total.view(output.shape)
+
+    def _around_experts(self, experts: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if not self._enabled:
+            return forward(*args, **kwargs)
+        stacks = ["gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]
+        with _AdaptingMatmuls(experts, stacks, self._scale):
+            output = forward(*args, **kwargs)
+        if stacks:
+            raise ModelError(
+                f"LoRA cannot adapt the experts of this model: {type(experts).__name__} has no grouped matmuls."
             )
-            for layer in self.layers.values()
-        }
-
-        def shards(weight: Weight) -> Iterator[Shard]:
-            if weight.attribute != "weight" or weight.owner not in factors:
-                return weight.shards()
-            layer, down, up = factors[weight.owner]
-            left, right = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-            base = local(weight.tensor)
-            left = left[weight.first_row : weight.first_row + len(base)]
-            return weight.shards(torch.addmm(base, left.to(base), right.to(base), alpha=layer.scaling["default"]))
-
-        return (shard for weight in frozen for shard in shards(weight))
+        return output
 
 
-def initialise(shards: Iterator[Shard], seed: int) -> None:
-    """Start as peft does, with A uniform and B zero. Every rank draws the whole of A and keeps its part."""
-    for shard in shards:
-        if shard.name.endswith("lora_B.weight"):
-            shard.data.zero_()
-        else:
-            generator = torch.Generator().manual_seed(zlib.crc32(shard.name.encode(), seed))
-            bound = shard.shape[1] ** -0.5
-            shard.data.copy_(torch.empty(shard.shape).uniform_(-bound, bound, generator=generator)[shard.box.slices()])
+class _AdaptingMatmuls(TorchFunctionMode):
+    """Adds an adapter's output to each grouped matmul of the experts, which come in the order of `stacks`."""
+
+    def __init__(self, experts: nn.Module, stacks: list[str], scale: float) -> None:
+        super().__init__()
+        self._experts, self._stacks, self._scale = experts, stacks, scale
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = function(*args, **(kwargs or {}))
+        if "grouped_mm" not in getattr(function, "__name__", ""):
+            return output
+        down, up = (getattr(self._experts, name, None) for name in _attributes(self._stacks.pop(0)))
+        if down is None or up is None:
+            return output
+        if missing := -up.shape[-1] % _ALIGNMENT:
+            down, up = pad(down, (0, 0, 0, missing)), pad(up, (0, missing))
+        low = function(args[0], down.to(output.dtype).mT, *args[2:], **kwargs)
+        return output.add(function(low, up.to(output.dtype).mT, *args[2:], **kwargs), alpha=self._scale)
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear or type(module).__name__ == "Conv1D"  # GPT-2's transposed linear layer.
+def _attributes(weight: str) -> tuple[str, str]:
+    return f"{weight}_lora_A", f"{weight}_lora_B"
 
 
-def _whole(parameter: Tensor) -> Tensor:
-    parameter = parameter.detach()
-    if isinstance(parameter, DTensor):
-        return parameter.to(parameter.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined, no-any-return]
-    return parameter
+def _saved_as(names: list[str], shape: tuple[int, int], stacked: bool) -> list[SavedPart]:
+    if not stacked:
+        return [SavedPart.all_of(names[0], shape)]
+    return [SavedPart(name, shape, Box((expert, 0, 0), (1, *shape)), (1, 2)) for expert, name in enumerate(names)]

@@ -23,11 +23,11 @@ class Optimizer:
 
     def drop_gradients(self) -> None:
         for weight in self._weights:
-            weight.tensor.grad = None
+            weight.stored.grad = None
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        gradients = {each: local(each.tensor.grad) for each in self._weights if each.tensor.grad is not None}
+        gradients = {each: local(each.stored.grad) for each in self._weights if each.stored.grad is not None}
         self._finish_tensor_parallel_sums(gradients)
         norm = self._norm([gradient for weight, gradient in gradients.items() if weight.primary])
         gradients = {weight: gradient for weight, gradient in gradients.items() if gradient.numel()}
@@ -49,13 +49,13 @@ class Optimizer:
         """Move the moments beside their weights, or to host memory."""
         for (moment, weight), tensor in self._moments.items():
             if on_device:
-                self._moments[moment, weight] = tensor.to(weight.tensor.device)
+                self._moments[moment, weight] = tensor.to(weight.stored.device)
             elif device.is_accelerator(tensor):
                 self._moments[moment, weight] = device.to_host(tensor)
 
     def _moment(self, moment: Moment, weight: Weight) -> Tensor:
         if (moment, weight) not in self._moments:
-            self._moments[moment, weight] = torch.zeros_like(local(weight.tensor))
+            self._moments[moment, weight] = torch.zeros_like(local(weight.stored))
         return self._moments[moment, weight]
 
     def _finish_tensor_parallel_sums(self, gradients: dict[Weight, Tensor]) -> None:
@@ -75,7 +75,7 @@ class Optimizer:
         return math.sqrt(squares.item())
 
     def _update(self, gradients: dict[Weight, Tensor], lr: float) -> None:
-        config, values = self._config, [local(weight.tensor) for weight in gradients]
+        config, values = self._config, [local(weight.stored) for weight in gradients]
         if config.name == "sgd":
             torch._foreach_mul_(values, 1 - lr * config.weight_decay)
             torch._foreach_add_(values, list(gradients.values()), alpha=-lr)

@@ -9,10 +9,9 @@ from torch.distributed.tensor import DTensor
 from keelrl import device
 from keelrl.layout import Box
 from keelrl.refit import ShardSendMixin
+from keelrl.toolkit.hf import SavedPart, model_tensors, saved_parts
 from keelrl.toolkit.parallel import Shard
 from keelrl.toolkit.worker import PolicyWorker
-from keelrl_dtensor.weights import tensors
-from keelrl_dtensor.weights.tensors import SavedPart
 
 
 class DTensorCheckpointEngineSendMixin(ShardSendMixin):
@@ -41,8 +40,8 @@ class DTensorCheckpointEngineSendMixin(ShardSendMixin):
 
 def _model_shards(model: nn.Module) -> Iterator[Shard]:
     is_transformers = hasattr(model, "save_pretrained")
-    parts = tensors.saved_parts(model) if is_transformers else {}
-    for name, tensor in tensors.stored_tensors(model).items():
+    parts = saved_parts(model) if is_transformers else {}
+    for name, tensor in model_tensors(model).items():
         for part in parts.get(name) or [SavedPart.all_of(name, tensor.shape)]:
             yield from part.shards([_held(tensor.detach())], True, is_buffer=not isinstance(tensor, nn.Parameter))
 

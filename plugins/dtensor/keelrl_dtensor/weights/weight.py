@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from keelrl.layout import Box
+from keelrl.toolkit.hf import SavedPart
 from keelrl.toolkit.parallel import Shard
 from keelrl_dtensor.parallel.tensor_parallel import Cut
-from keelrl_dtensor.weights.tensors import Held, SavedPart
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -28,6 +28,9 @@ class Weight:
     cut: Cut | None
     primary: bool
     has_partial_gradient: bool
+    frozen: bool = False
+    master: Tensor | None = None
+    """The float32 values in host memory, where `tensor` is only the device's copy of them."""
 
     @property
     def tensor(self) -> Tensor:
@@ -35,11 +38,21 @@ class Weight:
         tensor: Tensor = getattr(self.owner, self.attribute)
         return tensor
 
+    @property
+    def stored(self) -> Tensor:
+        """The values that are saved and stepped, with their gradient."""
+        return self.tensor if self.master is None else self.master
+
     def shards(self, memory: Tensor | None = None) -> Iterator[Shard]:
         """Yield the saved tensors' boxes in this weight, or in `memory` of the same layout, such as a moment."""
-        held = self._held(local(self.tensor) if memory is None else memory)
-        for part in self.parts:
-            yield from part.shards(held, self.primary, is_buffer=not isinstance(self.tensor, nn.Parameter))
+        return self._shards(local(self.stored) if memory is None else memory, self.first_row)
+
+    def gathered_shards(self) -> Iterator[Shard]:
+        """Gather over FSDP now, with every rank, and yield those of the whole tensor-parallel slice."""
+        stored = self.stored.detach()
+        if not isinstance(stored, DTensor):
+            return self.shards()
+        return self._shards(stored.to(stored.device_mesh.device_type).full_tensor(), 0)  # type: ignore[attr-defined]
 
     @property
     def first_row(self) -> int:
@@ -49,8 +62,14 @@ class Weight:
         mesh, last = self.tensor.device_mesh, self.tensor.device_mesh.ndim - 1
         return mesh.get_local_rank(last) * -(-len(self.tensor) // mesh.size(last))
 
-    def _held(self, memory: Tensor) -> list[Held]:
-        in_slice = Box((self.first_row, *[0] * memory.ndim)[: memory.ndim], tuple(memory.shape))
+    def _shards(self, memory: Tensor, first_row: int) -> Iterator[Shard]:
+        held, is_buffer = self._held(memory, first_row), not isinstance(self.tensor, nn.Parameter)
+        for part in self.parts:
+            for shard in part.shards(held, self.primary, is_buffer):
+                yield attrs.evolve(shard, frozen=True) if self.frozen else shard
+
+    def _held(self, memory: Tensor, first_row: int) -> list[tuple[Box, Tensor]]:
+        in_slice = Box((first_row, *[0] * memory.ndim)[: memory.ndim], tuple(memory.shape))
         if self.cut is None:
             return [(in_slice, memory)]
         dim, held, start = self.cut.dim, [], 0

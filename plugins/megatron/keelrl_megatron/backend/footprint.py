@@ -12,9 +12,11 @@ def footprint(setup: WorkerSetup, sizes: ModelSizes, world_size: int, dtype: tor
     parallel, value = config.parallel, dtype.itemsize
     model_ranks = parallel.tensor * parallel.pipeline
     held = (sizes.parameters - sizes.expert_parameters + sizes.expert_parameters // parallel.expert) // model_ranks
-    share = sizes.adapter_parameters(config.lora) / sizes.parameters if config.lora else 1
+    share = sizes.adapter_parameters / sizes.parameters if config.lora else 1
     adam = setup.init_optimizer and config.optimizer.name == "adamw"
-    updated = int(share * (sizes.parameters / world_size if adam and options.distributed_optimizer else held))
+    updated = int(
+        share * (sizes.parameters / world_size if adam and options.distributed_optimizer and not config.lora else held)
+    )
     return Footprint(
         weights=held * value + (4 * updated if value < 4 else 0),
         gradients=int(4 * share * held) if setup.init_optimizer else 0,

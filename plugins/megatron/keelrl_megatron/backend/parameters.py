@@ -28,12 +28,14 @@ class Weight:
     """Whether no other rank of this replica comes before this one in holding these values."""
     first_of_replicas: bool
     """The same, across replicas."""
+    frozen: bool = False
 
     def shards(self, flat: Tensor, start: int = 0, replicated: bool = True) -> Iterator[Shard]:
         """Name the parts of `flat`, which is laid out like this weight from element `start` on."""
         primary = self.first_of_model and (self.first_of_replicas or not replicated)
         for piece in self.pieces:
-            yield from piece.shards(flat.detach().view(-1), start, primary, self.is_buffer)
+            for shard in piece.shards(flat.detach().view(-1), start, primary, self.is_buffer):
+                yield attrs.evolve(shard, frozen=True) if self.frozen else shard
 
 
 def map_weights(stages: Sequence[Any], family: Family) -> list[Weight]:

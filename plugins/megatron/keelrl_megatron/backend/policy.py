@@ -9,7 +9,7 @@ class MegatronPolicy(Policy):
     """A transformers model, run by Megatron-Core with no conversion step."""
 
     worker_class = MegatronWorker
-    supports_value_head = True
+    supports_lora = supports_value_head = True
 
     def check_layout(self, world_size: int) -> None:
         settings.check(self.config, self.pretrained.hf_config, world_size)

@@ -1,9 +1,11 @@
 """One rank of the Megatron backend."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import attrs
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -11,11 +13,12 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
-from keelrl import OptimizerConfig, device
+from keelrl import LoraConfig, OptimizerConfig, device
 from keelrl.refit import ShardSendMixin
+from keelrl.toolkit import lora
 from keelrl.toolkit.checkpoint import load_pretrained
 from keelrl.toolkit.generation import Decoder, TreeDecoder
-from keelrl.toolkit.hf import VALUE_WEIGHT, load_value_head
+from keelrl.toolkit.hf import VALUE_WEIGHT, load_value_head, meta_model
 from keelrl.toolkit.memory import Footprint, ModelSizes
 from keelrl.toolkit.packing import Pack
 from keelrl.toolkit.parallel import Moment, Shard
@@ -24,13 +27,14 @@ from keelrl_megatron import compat
 from keelrl_megatron.backend import groups, settings
 from keelrl_megatron.backend.decoding import NextLogits
 from keelrl_megatron.backend.footprint import footprint
+from keelrl_megatron.backend.lora import Adapters
 from keelrl_megatron.backend.offload import Stash
 from keelrl_megatron.backend.optimizer import Optimizer
 from keelrl_megatron.backend.parameters import map_weights
 from keelrl_megatron.backend.pipeline import Consumer, Pipeline
 from keelrl_megatron.config import MegatronConfig
 from keelrl_megatron.families.family import find_family
-from keelrl_megatron.setup.models import get_model_from_config
+from keelrl_megatron.setup.models import get_model_from_config, wrap_for_data_parallelism
 
 
 class MegatronCheckpointEngineSendMixin(ShardSendMixin):
@@ -43,6 +47,8 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         self._options = self.config.section("megatron", MegatronConfig)
         self._resources = ExitStack()
         self._stashed_model, self._stashed_moments, self._stashed_gradients = Stash(), Stash(), Stash(keep_values=False)
+        self._adapters: Adapters | None = None
+        self._steps = 0
 
     def footprint(self, sizes: ModelSizes) -> Footprint:
         return footprint(self.setup, sizes, self.world_size, self.dtype)
@@ -57,33 +63,51 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
             replica=parallel_state.get_data_parallel_rank(),
             reports=last_stage.post_process and last_stage.tp_group.rank() == last_stage.cp_group.rank() == 0,
             pass_multiple=self.config.parallel.pipeline if len(self._stages) > 1 else 1,
+            frozen_weights=self._adapters is not None,
         )
 
     def _build_model(self, model_config: Any) -> None:
         # With nothing to train, SGD still holds the float32 master weights, and has no state of its own.
         update = self.config.optimizer if self.setup.init_optimizer else OptimizerConfig(name="sgd")
         replicated = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
+        # Adapters are small, and merging them needs their master weights whole.
+        split_state = self._options.distributed_optimizer and update.name == "adamw" and self.config.lora is None
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=replicated and self._options.overlap_grad_reduce,
-            use_distributed_optimizer=replicated and self._options.distributed_optimizer and update.name == "adamw",
+            use_distributed_optimizer=replicated and split_state,
         )
         with groups.seeded(self.config.seed):
-            self._chunks = get_model_from_config(model_config, ddp_config, data_parallel_random_init=False)
+            chunks = get_model_from_config(model_config, ddp_config, wrap_with_ddp=False)
+        self._stages = unwrap_model(chunks)
+        self._weights = map_weights(self._stages, find_family(self.setup.pretrained.hf_config))
+        if self.config.lora is not None:
+            self._adapt(self.config.lora)
+        self._chunks = wrap_for_data_parallelism(model_config, ddp_config, chunks)
         for chunk in self._chunks:
             self._resources.callback(compat.dismantle, chunk)
-        self._stages = unwrap_model(self._chunks)
         self._stashed_gradients.put(self._gradient_buffers())
-        self._weights = map_weights(self._stages, find_family(self.setup.pretrained.hf_config))
         for weight in self._weights:
             weight.tensor.detach().zero_()  # The vocabulary's padding is never loaded.
         self._optimizer = Optimizer(self._chunks, self._weights, update)
         self._pipeline = Pipeline(self._chunks, self._options.moe_aux_loss_coeff)
+        if device.has_values():
+            self._load()
+
+    def _load(self) -> None:
         folder, shards = self.setup.pretrained.folder(), list(self.weight_shards())
-        load_pretrained(folder, (each for each in shards if each.name != VALUE_WEIGHT), base_model_prefix="model")
+        pretrained = (each for each in shards if each.name != VALUE_WEIGHT and not lora.is_factor(each.name))
+        load_pretrained(folder, pretrained, base_model_prefix="model")
+        lora.initialise((each for each in shards if lora.is_factor(each.name)), self.config.seed)
         if self.config.head == "value":
             load_value_head(folder, (each for each in shards if each.name == VALUE_WEIGHT))
         self.weights_written()
+
+    def _adapt(self, config: LoraConfig) -> None:
+        targets = lora.Targets.choose(meta_model(self.setup.pretrained), config, warn=self.rank == 0)
+        base = [attrs.evolve(weight, frozen=True) for weight in self._weights]
+        self._adapters = Adapters(self._stages, base, targets, config, self.config.seed)
+        self._weights = base + self._adapters.weights
 
     def modules(self) -> Sequence[nn.Module]:
         return list(self._stages)
@@ -99,18 +123,36 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         if pass_options.backward:
             self._stashed_gradients.restore()
             self._choose_recomputing(packs)
-        if packs:
-            self._pipeline.run(packs, pass_options, loss_for)
+        dropout = self._adapters and self._adapters.dropout
+        with dropout.during(self._steps) if dropout and pass_options.backward else nullcontext():
+            if packs:
+                self._pipeline.run(packs, pass_options, loss_for)
 
     def step(self, lr: float) -> float:
-        return self._optimizer.step(lr, self.config.max_grad_norm)
+        norm = self._optimizer.step(lr, self.config.max_grad_norm)
+        self._steps += math.isfinite(norm)
+        return norm
 
     def weight_shards(self) -> Iterator[Shard]:
         self.place(model=True)
         yield from self._optimizer.weight_shards()
         for weight in self._weights:
-            if weight.is_buffer:
+            if weight.is_buffer or weight.frozen:
                 yield from weight.shards(weight.tensor)
+
+    def export_shards(self) -> Iterator[Shard]:
+        exact = self._adapters is None or self.dtype == torch.float32
+        return self._merged_shards(None if exact else self.setup.pretrained.reader("model"))
+
+    def keep_reference(self) -> None:
+        if self._adapters is None or self.setup.pretrained.adapter:
+            super().keep_reference()
+
+    def reference_shards(self) -> Iterator[Shard]:
+        return (shard for shard in self.weight_shards() if not shard.frozen)
+
+    def reference_weights(self) -> AbstractContextManager[object]:
+        return self._adapters.disabled() if self._adapters and self._reference is None else super().reference_weights()
 
     def weights_written(self) -> None:
         self._optimizer.copy_masters_to_model()
@@ -120,6 +162,7 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         return self._optimizer.moment_shards(moment)
 
     def set_optimizer_steps(self, steps: int) -> None:
+        self._steps = steps
         self._optimizer.set_steps(steps)
 
     @contextmanager
@@ -146,6 +189,15 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         super().close()
         self._resources.close()
 
+    def _shards_to_send(self) -> Iterator[Shard]:
+        return self._merged_shards(None)
+
+    def _merged_shards(self, read_original: Callable[[Sequence[Shard]], None] | None) -> Iterator[Shard]:
+        if (adapters := self._adapters) is None:
+            return self.weight_shards()
+        base = (shard for shard in self.weight_shards() if shard.frozen)
+        return lora.merged(base, self.reference_shards(), adapters.targets, adapters.config, read_original)
+
     def _choose_recomputing(self, packs: Sequence[Pack]) -> None:
         if self.memory is not None:
             needed = torch.tensor(int(self.recomputes(packs)), device=self.device)
@@ -159,4 +211,4 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
 
 
 def _on_gpu(tensors: list[Tensor]) -> list[Tensor]:
-    return tensors if device.has_cuda() else []
+    return tensors if device.has_accelerator() else []

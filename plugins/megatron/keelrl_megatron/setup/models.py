@@ -42,13 +42,17 @@ def get_model_from_config(
         return chunks
     if data_parallel_random_init:
         _copy_first_replica(chunks)
+    return wrap_for_data_parallelism(model_config, ddp_config, chunks, overlap_param_gather_with_optimizer_step)
+
+
+def wrap_for_data_parallelism(
+    model_config: ModelConfig, ddp_config: Any, chunks: Sequence[Any], one_bucket: bool = False
+) -> list[Any]:
     dist_config = getattr(model_config, "dist_config", None) or DistributedInitConfig()
     wrapper = FullySharded if dist_config.use_torch_fsdp2 else DistributedDataParallel
     # Later chunks' gradients are never waited for, so smaller buckets would gain nothing there.
     wrapped = [
-        wrapper(
-            model_config, ddp_config, chunk, disable_bucketing=index > 0 or overlap_param_gather_with_optimizer_step
-        )
+        wrapper(model_config, ddp_config, chunk, disable_bucketing=index > 0 or one_bucket)
         for index, chunk in enumerate(chunks)
     ]
     _connect_to_schedules(model_config, wrapped, ddp_config, dist_config)

@@ -12,10 +12,10 @@ import attrs
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.core_model_loading import revert_weight_conversion
 
 from keelrl.layout import Box
-from keelrl.toolkit.parallel import Shard
-from keelrl_dtensor import compat
+from keelrl.toolkit.parallel.shards import Shard
 
 Held = tuple[Box, Tensor]
 """A box of a whole parameter, and this rank's memory for it."""
@@ -44,8 +44,17 @@ class SavedPart:
                 offset = tuple(0 if dim is None else common.offset[dim] - self.box.offset[dim] for dim in self.dims)
                 yield Shard(self.name, self.shape, offset, region.as_strided(sizes, strides), primary, is_buffer)
 
+    def in_parameter(self, shard: Shard) -> tuple[tuple[int, ...], Tensor]:
+        """Return where a shard of this tensor begins in the parameter, and its memory as the parameter lays it out."""
+        offset, sizes, strides = list(self.box.offset), [1] * len(self.box.size), [1] * len(self.box.size)
+        for own, dim in enumerate(self.dims):
+            if dim is not None:
+                offset[dim] += shard.offset[own]
+                sizes[dim], strides[dim] = shard.data.size(own), shard.data.stride(own)
+        return tuple(offset), shard.data.as_strided(sizes, strides)
 
-def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Return the parameters and persistent buffers, with tied ones once, under the name that is tied to."""
     state = model.state_dict(keep_vars=True)
     followers = getattr(model, "all_tied_weights_keys", None) or {}
@@ -57,10 +66,11 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def saved_parts(model: nn.Module) -> dict[str, list[SavedPart]]:
     """Map each stored tensor of an unsharded model to the saved tensors that it is made of."""
-    blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored_tensors(model).items()}
+    blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in model_tensors(model).items()}
     name_of = {id(blank): name for name, blank in blanks.items()}
     with _KeepingViews():
-        saved = compat.as_saved(model, dict(blanks))
+        # transformers 5.17 to 5.23 have no public function for this step of `save_pretrained` alone.
+        saved = revert_weight_conversion(model, dict(blanks))
     parts = defaultdict(list)
     for saved_name, view in saved.items():
         base = view if view._base is None else view._base

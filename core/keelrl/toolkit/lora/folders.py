@@ -1,0 +1,200 @@
+"""Adapter folders as peft writes them."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from keelrl.config import LoraConfig
+from keelrl.errors import ModelError
+from keelrl.toolkit.hf.parts import saved_parts
+from keelrl.toolkit.hf.weights import ADAPTER_CONFIG, read_json
+from keelrl.toolkit.lora.factors import PREFIX, factor_names
+from keelrl.toolkit.lora.targets import Target, Targets
+from keelrl.toolkit.parallel.shards import Shard
+
+_WEIGHTS = "adapter_model.safetensors"
+_FACTOR = re.compile(r"(?P<path>.+)\.lora_(?:embedding_)?A(?:\.weight)?")
+# Settings under which an adapter is not `scale * B @ A` on the named base.
+_VARIANTS = (
+    *("use_dora", "lora_bias", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "alora_invocation_tokens"),
+    *("layer_replication", "trainable_token_indices", "revision"),
+)
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+class Factors(NamedTuple):
+    """An adapter that adds `up @ down`, with its scale already in `up`."""
+
+    down: Tensor
+    up: Tensor
+
+
+@attrs.frozen
+class AdapterFolder:
+    """What a folder changes in its base model."""
+
+    path: Path
+    targets: Targets
+    adapters: dict[str, Factors]
+    replaced: dict[str, Tensor]
+    """Whole tensors, such as peft's `modules_to_save`, under the names that `save_pretrained` writes."""
+
+    @classmethod
+    def read(cls, path: Path, model: Any) -> "AdapterFolder":
+        """Read all of the folder, or refuse it. `model` is its base, on the meta device."""
+        reader = _Reader(path, model)
+        try:
+            return reader.read()
+        except (TypeError, ValueError, AttributeError, re.error) as error:
+            raise ModelError(f"{path / ADAPTER_CONFIG} is malformed: {error}") from error
+
+
+class _Reader:
+    def __init__(self, path: Path, model: Any) -> None:
+        self._path, self._model, self._parts = path, model, saved_parts(model)
+        self._settings = read_json(path / ADAPTER_CONFIG, ModelError)
+        self._shapes = {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)}
+        self._saved = {part.name: (name, part) for name, parts in self._parts.items() for part in parts}
+        self._targets: dict[str, Target] = {}
+        self._found: dict[str, list[Factors]] = defaultdict(list)
+
+    def read(self) -> AdapterFolder:
+        self._refuse_variants()
+        tensors, replaced = self._tensors(), {}
+        for key in list(tensors):
+            if match := _FACTOR.fullmatch(key):
+                other = key[: match.end("path")] + key[match.end("path") :].replace("A", "B")
+                if other not in tensors:
+                    raise ModelError(f"The adapter {self._path} has {key}, but no {other}.")
+                self._add(match["path"], tensors.pop(key).float(), tensors.pop(other).float())
+        for key, values in tensors.items():
+            name = self._parameter(key.replace(".base_layer", ""))
+            self._require_shape(key, values.shape, self._shapes[name])
+            whole = [(Shard(name, tuple(values.shape), (0,) * values.ndim, values).box, values)]
+            replaced |= {shard.name: shard.data for part in self._parts[name] for shard in part.shards(whole, True)}
+        adapters = {
+            name: Factors(torch.cat([each.down for each in found]), torch.cat([each.up for each in found], 1))
+            for name, found in self._found.items()
+        }
+        return AdapterFolder(self._path, Targets(self._model, self._targets.values()), adapters, replaced)
+
+    def _refuse_variants(self) -> None:
+        settings = self._settings
+        variants = [key for key in _VARIANTS if settings.get(key)]
+        if settings.get("peft_type") != "LORA":
+            variants.append("peft_type")
+        if str(settings.get("init_lora_weights")).lower().startswith(_STARTS_THAT_CHANGE_THE_BASE):
+            variants.append("init_lora_weights")
+        if variants:
+            raise ModelError(
+                f"The adapter {self._path} has {variants[0]}={settings.get(variants[0])!r}, and only plain LoRA can be "
+                "read. Merge it into its base with peft, and give that folder."
+            )
+
+    def _tensors(self) -> dict[str, Tensor]:
+        if not (self._path / _WEIGHTS).is_file():
+            raise ModelError(f"The adapter {self._path} has no {_WEIGHTS}. Pickled weights are never loaded.")
+        try:
+            tensors = load_file(self._path / _WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"{self._path / _WEIGHTS} is damaged: {error}") from error
+        if not tensors:
+            raise ModelError(f"{self._path / _WEIGHTS} has no tensors.")
+        return {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items()}
+
+    def _add(self, path: str, down: Tensor, up: Tensor) -> None:
+        module = path.replace(".base_layer", "")
+        if f"{module}.weight" in self._saved and f"{module}.weight" not in self._shapes:
+            self._add_to_a_part(module, down, up)
+            return
+        # peft wraps a module once for each of its adapted parameters, the first innermost.
+        stacks = [name for name in self._shapes if name.rpartition(".")[0] == self._spelling(module)]
+        stacks = [name for name in stacks if len(self._shapes[name]) == 3]
+        if len(stacks) > 1:
+            stacks = [name for name in stacks if self._fits(Target.of(self._model, name), down, up)] or stacks
+        target = self._target(stacks[0 if module != path else -1] if stacks else f"{module}.weight")
+        count = max(1, target.experts)
+        rank = len(down) // count
+        self._require_shape(path, (*down.shape, *up.shape), (count * rank, target.inputs, target.outputs, count * rank))
+        scale = self._scale(target.parameter if target.experts else module, rank)
+        downs, ups = down.unflatten(0, (count, rank)), (up * scale).unflatten(1, (rank, count)).permute(2, 0, 1)
+        for name, factors in zip(target.adapters, map(Factors, downs, ups), strict=True):
+            self._found[name].append(factors)
+
+    def _add_to_a_part(self, module: str, down: Tensor, up: Tensor) -> None:
+        """An adapter from before transformers 5 has one for each projection of each expert."""
+        name, part = self._saved[f"{module}.weight"]
+        target, rank = self._target(name), len(down)
+        self._require_shape(module, (*down.shape, *up.shape), (rank, part.shape[1], part.shape[0], rank))
+        padded = up.new_zeros(target.outputs, rank)
+        padded[part.box.offset[-2] :][: len(up)] = up * self._scale(module, rank)
+        self._found[target.adapters[part.box.offset[0] if target.experts else 0]].append(Factors(down, padded))
+
+    def _fits(self, target: Target, down: Tensor, up: Tensor) -> bool:
+        return (target.inputs, target.outputs) == (down.shape[-1], len(up))
+
+    def _target(self, name: str) -> Target:
+        name = self._parameter(name)
+        return self._targets.setdefault(name, Target.of(self._model, name))
+
+    def _spelling(self, name: str) -> str:
+        """An adapter of a multimodal wrapper also serves its language model alone."""
+        is_wrapper = any("language_model." in each for each in self._shapes)
+        return name if is_wrapper else name.replace("language_model.", "")
+
+    def _parameter(self, key: str) -> str:
+        name = self._spelling(key)
+        if name not in self._shapes:
+            raise ModelError(f"The adapter {self._path} changes {key}, which its base model does not have.")
+        tied = getattr(self._model, "all_tied_weights_keys", None) or {}
+        if name in tied or name in tied.values():
+            raise ModelError(f"The adapter {self._path} changes {key} alone, which its base ties to another weight.")
+        return name
+
+    def _scale(self, name: str, rank: int) -> float:
+        patterns = (self._settings.get("alpha_pattern") or {}).items()
+        own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
+        alpha = float(next(own, self._settings.get("lora_alpha", 8)))
+        return alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
+
+    def _require_shape(self, key: str, found: Iterable[int], wanted: Iterable[int]) -> None:
+        if list(found) != list(wanted) or 0 in found:
+            raise ModelError(f"{key} is {list(found)} in the adapter {self._path}, but its base needs {list(wanted)}.")
+
+
+def write_folder(path: Path, factors: Mapping[str, Tensor], targets: Targets, config: LoraConfig, base: str) -> None:
+    """Write whole `factors`, by their shards' names, as a folder that peft loads."""
+    tensors: dict[str, Tensor] = {}
+    stacks = [target for target in targets if target.experts]
+    for target in targets:
+        downs, ups = zip(*([factors[name] for name in factor_names(each)] for each in target.adapters), strict=True)
+        later = (
+            [each for each in stacks[stacks.index(target) + 1 :] if each.module == target.module]
+            if target.experts
+            else []
+        )
+        down, up = factor_names(target.module + ".base_layer" * len(later))
+        tensors[down], tensors[up] = torch.cat(downs), torch.stack(ups, -1).flatten(1)
+    save_file(tensors, path / _WEIGHTS, {"format": "pt"})
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": config.rank,
+        "lora_alpha": config.alpha,
+        "lora_dropout": 0.0 if stacks else config.dropout,  # peft refuses any beside experts.
+        "fan_in_fan_out": any(target.transposed and not target.experts for target in targets),
+        "target_modules": [target.module for target in targets if not target.experts],
+        **({"target_parameters": [target.parameter for target in stacks]} if stacks else {}),
+    }
+    (path / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,160 @@
+"""LoRA on Megatron's layers, with the adapters that transformers' separate projections would have."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from keelrl import LoraConfig
+from keelrl.toolkit.lora import Dropout, Target, Targets, factor_names
+from keelrl.toolkit.modules import shadowing
+from keelrl.toolkit.parallel import sum_gradients, sum_outputs
+from keelrl.toolkit.worker import PackPart
+from keelrl_megatron.backend.parameters import Weight
+from keelrl_megatron.families.weights import Piece
+
+
+@attrs.frozen(eq=False)
+class _Layer:
+    """One weight's adapters: each A below the other in `down`, and each row of `up` for one of them."""
+
+    target: Target
+    first_column: int
+    down: nn.Parameter
+    up: nn.Parameter
+    owner_of_row: Tensor
+    """`[rows, adapters, 1]`: 1 where a row of the weight belongs to an adapter."""
+
+    def spread(self, up: Tensor) -> Tensor:
+        """Give each row zeros for the other adapters, so that one matmul serves all."""
+        return (up[:, None] * self.owner_of_row.to(up)).flatten(1)
+
+
+class Adapters:
+    """Adapts a rank's stages before they are wrapped for data parallelism, and freezes all else."""
+
+    def __init__(
+        self, stages: Sequence[Any], base: Sequence[Weight], targets: Targets, config: LoraConfig, seed: int
+    ) -> None:
+        self.targets, self.config = targets, config
+        self.dropout = Dropout(config.dropout, seed)
+        self.weights: list[Weight] = []
+        self._scale, self._enabled, self._group = config.alpha / config.rank, True, stages[0].tp_group
+        weight_of = {id(weight.tensor): weight for weight in base}
+        for module in [module for stage in stages for module in stage.modules()]:
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                parameter.requires_grad_(False)
+                if parameter.ndim == 2:
+                    self._adapt(module, name, weight_of[id(parameter)])
+            if isinstance(module, TransformerLayer) and config.dropout:
+                module.register_forward_pre_hook(self._see_tokens, with_kwargs=True)
+        for stage in stages:
+            if stage.pre_process:  # Megatron recomputes a layer for the backward pass only if its input has a gradient.
+                stage.embedding.register_forward_hook(_needing_a_gradient)
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        self._enabled = False
+        try:
+            yield
+        finally:
+            self._enabled = True
+
+    def _adapt(self, module: Any, name: str, weight: Weight) -> None:
+        flat, rank = weight.tensor.detach().view(-1), self.config.rank
+        regions = [
+            (piece, region)
+            for piece in weight.pieces
+            for shard in piece.shards(flat, 0, primary=True)
+            for region in self.targets.regions(shard)
+        ]
+        # With fewer key heads than ranks, a rank may hold no row of an adapter. It still takes part in the sums.
+        adapters = self._of_all_ranks(module, {region.adapter: region.target for _, region in regions})
+        if not adapters:
+            return
+        (rows, columns), target = weight.tensor.shape, next(iter(adapters.values()))
+        first_column = regions[0][1].columns.start if regions else 0
+        down_pieces = [
+            Piece(factor_names(each)[0], (rank, target.inputs), (0, first_column), range(at, at + rank), (columns,))
+            for each, at in zip(adapters, range(0, rank * len(adapters), rank), strict=True)
+        ]
+        up_pieces, owner_of_row = [], torch.zeros(rows, len(adapters), 1)
+        for piece, region in regions:
+            shape, offset = (region.target.outputs, rank), (region.rows.start, 0)
+            up_pieces.append(Piece(factor_names(region.adapter)[1], shape, offset, piece.rows, (rank,)))
+            owner_of_row[piece.rows.start : piece.rows.stop, list(adapters).index(region.adapter)] = 1
+
+        by_rows = columns < target.inputs
+        down = self._factor(module, f"{name}_lora_A", weight, (rank * len(adapters), columns), down_pieces, by_rows)
+        up = self._factor(module, f"{name}_lora_B", weight, (rows, rank), up_pieces, not by_rows)
+        layer = _Layer(target, first_column, down, up, owner_of_row.to(weight.tensor))
+        if name == "weight":
+            module.register_forward_hook(partial(self._after_linear, layer, by_rows))
+        else:
+            vars(module)["forward"] = partial(self._with_merged_gate, layer, module, name, module.forward)
+
+    def _of_all_ranks(self, module: Any, own: dict[str, Target]) -> dict[str, Target]:
+        if self._group.size() == 1 or getattr(module, "is_expert", False):
+            return own
+        everyone = [own] * self._group.size()
+        torch.distributed.all_gather_object(everyone, own, group=self._group)
+        return {name: target for theirs in everyone for name, target in theirs.items()}
+
+    def _factor(
+        self, module: Any, name: str, base: Weight, shape: tuple[int, int], pieces: list[Piece], cut: bool
+    ) -> nn.Parameter:
+        """`cut` says whether tensor parallelism cuts this factor, if it cuts the weight."""
+        factor, weight = nn.Parameter(base.tensor.new_zeros(shape)), vars(base.tensor)
+        split = weight["tensor_model_parallel"] and (cut or self._group_of(module).size() == 1)
+        vars(factor).update(tensor_model_parallel=split, allreduce=weight.get("allreduce", True))
+        module.register_parameter(name, factor)
+        first = base.first_of_model and (split or self._group_of(module).rank() == 0)
+        self.weights.append(attrs.evolve(base, tensor=factor, pieces=pieces, first_of_model=first, frozen=False))
+        return factor
+
+    def _group_of(self, module: Any) -> Any:
+        return module.tp_group if getattr(module, "is_expert", False) else self._group
+
+    def _see_tokens(self, _layer: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
+        part = keywords["packed_seq_params"].attention
+        if isinstance(part, PackPart):  # The sampler drops nothing.
+            self.dropout.see(part.tokens, part.positions)
+
+    def _after_linear(self, layer: _Layer, by_rows: bool, module: Any, arguments: Any, result: Any) -> Any:
+        """Only the product with A crosses between ranks. A factor that each rank uses in part sums its gradient."""
+        if not self._enabled:
+            return result
+        (output, bias), group, down, up = result, self._group_of(module), layer.down, layer.up
+        is_expert = getattr(module, "is_expert", False)
+        splits_tokens = group.size() > 1 and module.config.sequence_parallel and not is_expert
+        if group.size() > 1 and (splits_tokens or is_expert):
+            down, up = (down, sum_gradients(up, group)) if by_rows else (sum_gradients(down, group), up)
+        share = group.rank() if splits_tokens and not by_rows else 0
+        low = linear(self.dropout(arguments[0].flatten(0, -2), layer.target, layer.first_column, share), down)
+        if splits_tokens and by_rows:
+            low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=group)
+        elif splits_tokens:
+            low = tensor_parallel.gather_from_sequence_parallel_region(low, group=group)
+        elif group.size() > 1 and not is_expert:  # The dispatcher sums the experts' outputs and gradients itself.
+            low = sum_outputs(low, group) if by_rows else sum_gradients(low, group)
+        return torch.addmm(output.flatten(0, -2), low, layer.spread(up).T, alpha=self._scale).view_as(output), bias
+
+    def _with_merged_gate(self, layer: _Layer, module: Any, name: str, forward: Any, *arguments: Any) -> Any:
+        """A shared expert's gate is one row, and no layer of its own."""
+        if not self._enabled:
+            return forward(*arguments)
+        change = layer.up @ layer.down
+        change = sum_gradients(change, self._group) if self._group.size() > 1 else change
+        with shadowing([(module, name, module.get_parameter(name).add(change, alpha=self._scale))]):
+            return forward(*arguments)
+
+
+def _needing_a_gradient(_embedding: nn.Module, _arguments: Any, states: Tensor) -> Tensor:
+    return states.requires_grad_(torch.is_grad_enabled())
