@@ -19,6 +19,7 @@ from keelrl_train.data.dataset import Split, open_splits
 from keelrl_train.data.rendering import Renderer
 from keelrl_train.rollout.episodes import succeeded
 from keelrl_train.rollout.measuring import pass_at, play_all, term_means
+from keelrl_train.rollout.rewards.styles import Progress
 from keelrl_train.rollout.task import Task
 from keelrl_train.run.checkpoints import STATE
 from keelrl_train.run.record import Record
@@ -56,12 +57,14 @@ def evaluate(
         raise ConfigError("There is nothing to evaluate on. Name the rows with --data, or with data.eval.")
     config = TrainConfig.from_dict(merge({"data": {"train": ""}}, settings))
     require_plugins(config)
-    task = _task(config)
+    progress = Progress()
+    task = _task(config, progress)
     labels = [one.label for one in task.reward.terms]
     if term is not None and term.partition("/")[0] not in labels and term not in labels and not config.is_multi_turn:
         raise _no_such_term(term, labels)
     for_inference = {"weights_path": checkpoint, "init_optimizer": False, "init_reference_model": False}
     with start_clusters(config) as clusters, clusters.start_policy(1, **for_inference) as policy, closing(task):
+        progress.policy = policy
         groups = [succeeded(group) for group in play_all(policy, task, samples, config.seed)]
 
     terms = term_means((episode for group in groups for episode in group), "reward/")
@@ -118,10 +121,10 @@ def _exported(policy: Mapping[str, Any], final: str) -> dict[str, Any]:
     return keys
 
 
-def _task(config: TrainConfig) -> Task:
+def _task(config: TrainConfig, progress: Progress) -> Task:
     data = config.data
     split = Split.open(data.eval, data.max_eval_rows, "test") if isinstance(data.eval, str) else open_splits(data)[1]
     assert split is not None
     pretrained = Pretrained.open(config.policy)
     reward = config.reward if config.reward or config.is_multi_turn else [RewardConfig(function="exact")]
-    return Task(split, Renderer.of(pretrained, data), pretrained.max_length, reward, config)
+    return Task(split, Renderer.of(pretrained, data), pretrained.max_length, reward, config, progress)

@@ -121,6 +121,7 @@ def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFo
     algorithm.restore(start.state)
     policy = clusters.start_policy(
         config.steps * algorithm.updates_per_step,
+        algorithm.head,
         tokenizer=algorithm.inputs.renderer.tokenizer,
         weights_path=start.folder,
         optimizer_path=start.folder,
@@ -128,6 +129,8 @@ def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFo
         example_rows=algorithm.example_rows(),
     )
     with policy, closing(algorithm.inputs):
+        algorithm.inputs.start(policy)
+        algorithm.start(policy)
         run = Run(config=config, output_dir=folder.path, policy=policy)
         callbacks = Callbacks(
             [*load_callbacks(config.callbacks), *monitors(config)], run, start.state.get("callbacks", {})

@@ -20,3 +20,11 @@ def keelrl_commands() -> dict[str, str]:
 @keelrl.hookimpl
 def keelrl_rewards() -> dict[str, str]:
     return {"exact": "keelrl_train.rollout.rewards.builtin:exact", "math": "keelrl_train.rollout.rewards.builtin:math"}
+
+
+@keelrl.hookimpl
+def keelrl_algorithms() -> dict[str, str]:
+    return {
+        "ppo": "keelrl_train.algorithms.ppo:Ppo",
+        "reward_model": "keelrl_train.algorithms.reward_model:RewardModelling",
+    }

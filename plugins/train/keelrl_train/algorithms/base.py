@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import attrs
 import torch
 
-from keelrl import BatchedDataDict, ConfigError, KeelError, LossFunction, Policy
+from keelrl import BatchedDataDict, ConfigError, KeelError, LossFunction, ModelError, Policy
 from keelrl.data import pad_rows
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.sections import TrainConfig
@@ -55,6 +55,26 @@ class Inputs:
         )
         return self._tasks[-1]
 
+    def start(self, policy: Policy) -> None:
+        """Load any reward models beside the policy."""
+        self.progress.policy = policy
+        for task in self._tasks:
+            for term in task.reward.terms:
+                term.start(policy)
+
+    def require_same_tokens(self, role: str, model: Pretrained) -> None:
+        """Refuse a second model to which the policy's token ids mean something else."""
+        if (tokenizer := model.load_tokenizer()) is None:
+            raise ModelError(f"The {role} {model.name} has no tokenizer to compare with the policy's.")
+        theirs = tokenizer.get_vocab()
+        if other := sorted(
+            token for token, id_ in self.renderer.tokenizer.get_vocab().items() if theirs.get(token) != id_
+        ):
+            raise ModelError(
+                f"The {role} {model.name} needs the policy's tokenizer, "
+                f"but has other ids or none for {len(other)} tokens, such as {other[0]!r}."
+            )
+
     def close(self) -> None:
         """End the episodes that are still being sampled."""
         for task in self._tasks:
@@ -89,6 +109,8 @@ class Algorithm(ABC):
     """An attrs class for the top-level key of this algorithm's name. Its value is `self.section`."""
     joints: ClassVar[tuple[str, ...]] = ()
     """Which of the keys `loss` and `advantage` it follows. The others are refused."""
+    head: ClassVar[str] = "logprobs"
+    """The `policy.head` that it trains."""
     needs_reference: bool = False
     updates_per_step: int = 1
     """Optimizer steps in one step, from which a schedule gets its length."""
@@ -99,6 +121,9 @@ class Algorithm(ABC):
         self.section: Any = self.config.sections.get(self.config.algorithm)
         self.position = 0
         """Rows drawn so far, over all epochs. Every random choice follows from it and the seed."""
+
+    def start(self, policy: Policy) -> None:
+        """Add any `policy.named_models`. This runs before the first step, and again after a restart."""
 
     @abstractmethod
     def step(self, policy: Policy, step: int, clock: Stopwatch) -> StepReport:

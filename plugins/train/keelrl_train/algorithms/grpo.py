@@ -45,17 +45,22 @@ class Grpo(Algorithm):
     """Samples and scores groups of episodes. A subclass changes `advantages`, `batch`, `self.loss` or `learn`."""
 
     joints = ("loss", "advantage")
+    needs_reward = True
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         config, options = self.config, self.config.grpo
-        if not config.reward and not config.is_multi_turn:
+        if self.needs_reward and not config.reward and not config.is_multi_turn:
             raise ConfigError(f"reward: {config.algorithm} needs one, such as exact, math or path/to/file.py:name.")
         if options.max_staleness and config.policy.generation.backend is None:
             raise ConfigError("grpo.max_staleness needs a separate generator: set policy.generation.backend.")
         if options.max_staleness and options.importance_cap is None:
             options = attrs.evolve(options, importance_cap=ASYNC_IMPORTANCE_CAP)
-        if config.samples_per_prompt == 1 and config.algorithm in FAMILY and not (config.advantage or config.loss):
+        if (
+            config.samples_per_prompt == 1
+            and config.algorithm in FAMILY
+            and not (config.advantage or config.loss or config.teacher)
+        ):
             LOGGER.warning("samples_per_prompt is 1, so every advantage is 0 and the reward teaches nothing.")
         self.options = options
         self.loss: LossFunction = GrpoLoss(options, config.policy.generation.max_new_tokens)

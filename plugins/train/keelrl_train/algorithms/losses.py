@@ -33,14 +33,14 @@ class GrpoLoss:
 
     def active_rows(self, data: Batch) -> Tensor:
         """Mark the rows that add to the loss. If none does, one is still computed, to measure the mismatch."""
-        scored = _scored(data).any(dim=1)
+        scored = scored_tokens(data).any(dim=1)
         if self.config.kl_coef or self.config.entropy_coef:
             return scored
         active: Tensor = scored & (_advantages(data) != 0).any(dim=1)
         return active if active.any() else scored & (scored.cumsum(0) == 1)
 
     def __call__(self, logprobs: Tensor, data: Batch, global_valid_seqs: Tensor, global_valid_toks: Tensor) -> Share:
-        config, scored = self.config, _scored(data)
+        config, scored = self.config, scored_tokens(data)
         tokens, sequences = global_valid_toks.clamp(min=1), global_valid_seqs.clamp(min=1)
         lengths = scored.sum(dim=1, keepdim=True).clamp(min=1)
         old_logprobs = data.get("old_logprobs", logprobs.detach())
@@ -99,7 +99,7 @@ class SftLoss:
     temperature: ClassVar[float] = 1.0
 
     def __call__(self, logprobs: Tensor, data: Batch, global_valid_seqs: Tensor, global_valid_toks: Tensor) -> Share:
-        return -torch.where(_scored(data), logprobs, 0.0).sum() / global_valid_toks.clamp(min=1), {}
+        return -torch.where(scored_tokens(data), logprobs, 0.0).sum() / global_valid_toks.clamp(min=1), {}
 
 
 @attrs.frozen
@@ -113,17 +113,19 @@ class DpoLoss:
     temperature: ClassVar[float] = 1.0
 
     def __call__(self, logprobs: Tensor, data: Batch, global_valid_seqs: Tensor, global_valid_toks: Tensor) -> Share:
-        rewards = self.beta * torch.where(_scored(data), logprobs - data["reference_logprobs"], 0.0).sum(dim=1)
-        units, pair_of_row = data["unit_id"].unique(return_inverse=True)
-        margins = rewards.new_zeros(len(units)).index_add(
-            0, pair_of_row, torch.where(data["chosen"], rewards, -rewards)
-        )
+        rewards = self.beta * torch.where(scored_tokens(data), logprobs - data["reference_logprobs"], 0.0).sum(dim=1)
+        margins = pair_sums(torch.where(data["chosen"], rewards, -rewards), data)
         pairs = (global_valid_seqs / 2).clamp(min=1)
         metrics = {"margin": margins.detach().sum() / pairs, "accuracy": (margins > 0).sum() / pairs}
         return -torch.nn.functional.logsigmoid(margins).sum() / pairs, metrics
 
 
-def _scored(data: Batch) -> Tensor:
+def pair_sums(values: Tensor, data: Batch) -> Tensor:
+    units, pair_of_row = data["unit_id"].unique(return_inverse=True)
+    return values.new_zeros(len(units)).index_add(0, pair_of_row, values)
+
+
+def scored_tokens(data: Batch) -> Tensor:
     scored: Tensor = data["token_mask"].bool()
     return scored & data["sample_mask"].bool()[:, None] if "sample_mask" in data else scored
 

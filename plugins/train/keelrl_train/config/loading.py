@@ -13,7 +13,15 @@ from keelrl_train.config.sections import FAMILY, GrpoConfig, TrainConfig
 ConfigSource = TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
 # Keys that may name a file. An index into a list is left out.
-_PATH_KEYS = ("data.train", "data.eval", "policy.model_name")
+_PATH_KEYS = (
+    "data.train",
+    "data.eval",
+    "policy.model_name",
+    "reward.model",
+    "teacher",
+    "teacher.model_name",
+    "ppo.critic.model_name",
+)
 _CODE_KEYS = (
     *("reward", "reward.function", "loss", "advantage", "callbacks"),
     *("environment", "environment.factory", "environment_factory", "tools", "agent", "agent.function"),
@@ -43,6 +51,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any], prefix: str = "")
     merged = dict(base)
     for key, value in changes.items():
         before, section = base.get(key), f"{prefix}{key}"
+        if section == "reward" and isinstance(value, Mapping) and "model" in value and not isinstance(before, Mapping):
+            before = None
         if section in SHORTHANDS and (isinstance(before, str) or callable(before)):
             before = {SHORTHANDS[section]: before}
         if isinstance(value, Mapping) and isinstance(before, Mapping):

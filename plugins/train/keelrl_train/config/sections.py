@@ -1,6 +1,7 @@
 """The configuration of a run. The docstring under a field is its entry in the reference."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -9,6 +10,7 @@ from attrs import field
 
 from keelrl import PolicyConfig, discovery
 from keelrl.schema import KeyProblem, non_negative, positive, require, structure, structure_fields, unstructure
+from keelrl_train.config.models import TeacherConfig
 from keelrl_train.hookspecs import ALGORITHMS
 
 share = require(lambda value: 0 <= value <= 1, "from 0 to 1")
@@ -27,7 +29,7 @@ FAMILY: Mapping[str, Mapping[str, Any]] = {
     "gdpo": {"per_term": True},
 }
 """Each relative of GRPO is a set of defaults for the `grpo` section."""
-BUILT_IN = (*FAMILY, "sft", "dpo")
+BUILT_IN = (*FAMILY, "sft", "dpo", "distill")
 
 
 @attrs.frozen(kw_only=True)
@@ -68,8 +70,14 @@ class DataConfig:
 class RewardConfig:
     """One term of the reward."""
 
-    function: Any = field(validator=user_code)
+    function: Any = field(default=None, validator=user_code)
     """`exact`, `math`, a plugin's reward, `path/to/file.py:name` or `module:name`. In Python, also the function."""
+    model: str | None = None
+    """In place of `function`: a sequence-classification model, by its hub name or folder."""
+    class_name: str | None = None
+    """For a `model` with several classes, the one whose probability is the score."""
+    policy: Mapping[str, Any] = field(factory=dict)
+    """Keys of `policy` for a `model`, such as `precision`."""
     weight: float = field(default=1.0, validator=require(math.isfinite, "a finite number"))
     """Multiplies this term in the sum."""
     label: str | None = None
@@ -86,6 +94,12 @@ class RewardConfig:
     """How this term is called: by default, as `reward_style` says."""
 
     def __attrs_post_init__(self) -> None:
+        if (self.function is None) == (self.model is None):
+            raise KeyProblem("function", "this key is required, or else `model`, but not both")
+        if self.model is None and (self.class_name or self.policy):
+            raise KeyProblem("model", "class_name and policy need this key")
+        if self.model and (self.threads or self.processes):
+            raise KeyProblem("model", "cannot go with threads or processes")
         if self.processes and self.threads:
             raise KeyProblem("processes", "cannot go with threads")
         if self.failed_score is not None and not self.processes:
@@ -238,7 +252,9 @@ class TrainConfig:
     """Everything that defines a run. Sections may be given as dicts."""
 
     algorithm: str = "grpo"
-    """`grpo`, its relatives `dapo`, `dr_grpo`, `gspo`, `rloo`, `cispo`, `sapo`, `gdpo`; `sft`, `dpo`; a plugin's."""
+    """`grpo`, its relatives `dapo`, `dr_grpo`, `gspo`, `rloo`, `cispo`, `sapo`, `gdpo`; `sft`, `dpo`, `distill`,
+    `ppo`, `reward_model`; or a plugin's.
+    """
     backend: str = "dtensor"
     """The training backend."""
     policy: PolicyConfig
@@ -273,6 +289,8 @@ class TrainConfig:
     """Responses in each of GRPO's groups."""
     grpo: GrpoConfig = field(factory=GrpoConfig)
     """Options of GRPO and its relatives."""
+    teacher: TeacherConfig | None = None
+    """What `distill` learns from. With GRPO or a relative, its term is added to the loss."""
     dpo: DpoConfig = field(factory=DpoConfig)
     """Options of DPO."""
     seed: int = field(default=1234, validator=require(lambda seed: 0 <= seed < 2**32, "from 0 to 2**32 - 1"))
@@ -309,6 +327,8 @@ class TrainConfig:
             keys["grpo"] = {**FAMILY.get(str(keys.get("algorithm")), {}), **keys.get("grpo", {})}
         if keys.get("callbacks") is not None and not isinstance(keys["callbacks"], list | tuple):
             keys["callbacks"] = [keys["callbacks"]]
+        if isinstance(keys.get("teacher"), str | os.PathLike):
+            keys["teacher"] = {"model_name": keys["teacher"]}
         plugged_in = discovery.names(ALGORITHMS)
         given = dict(keys.pop("sections", {})) | {name: keys.pop(name) for name in plugged_in if name in keys}
         arguments = structure_fields(keys, TrainConfig, also_known=plugged_in)

@@ -63,6 +63,7 @@ class Task:
         self.is_concurrent = bool(options.threads or self._agent or config.grpo.in_flight_updates)
         self._tried: set[str | None] = set()
         self._reopens = False
+        self._needs_reward = config.algorithm != "distill"
         # An environment may be costly to start, so its prompts are not checked ahead.
         self.prompts = _Prompts(split, self._encode, data, check_ahead=not has_own_prompts)
 
@@ -104,7 +105,7 @@ class Task:
             episode.reward += total
             episode.reward_terms |= terms
             episode.answer = None if (answer := play.row.get(self._answer_key or "")) is None else str(answer)
-            if not episode.reward_terms and (self._agent or self._tried):
+            if not episode.reward_terms and (self._agent or self._tried) and self._needs_reward:
                 raise DataError("An episode has no reward. Set `reward`, or let the environment or the agent give one.")
             if play.session is not None:
                 play.session.release()
@@ -178,9 +179,17 @@ class Task:
         self._reopens = isinstance(session, StepSession) and not self.is_concurrent
         return at_once(self._rules.try_out(session, row, self._call))
 
+    def _whole(self, episode: Episode) -> Any:
+        """Return the messages of a chat, or else the prompt and all that followed it as one text."""
+        if self._agent or not isinstance(self.renderer.prepare(episode.prompt), str):
+            return episode.conversation
+        return episode.prompt + self.renderer.decode(episode.ids[episode.prompt_length :])
+
     def _reward_columns(self, plays: Sequence[AnyPlay]) -> dict[str, list[Any]]:
         episodes = [play.episode for play in plays]
         columns: dict[str, list[Any]] = {}
+        if self.reward.asks_for("whole_episodes"):
+            columns["whole_episodes"] = [self._whole(episode) for episode in episodes]
         if self.reward.asks_for("conversation"):
             columns["conversation"] = [episode.conversation for episode in episodes]
         if any(isinstance(play.session, ToolSession) and play.session.instance is not None for play in plays):

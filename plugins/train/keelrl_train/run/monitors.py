@@ -103,7 +103,7 @@ def _why_idle(metrics: Mapping[str, Any], config: TrainConfig) -> str | None:
         return f"every response hit a length limit, and grpo.mask_truncated leaves those out. Raise {limit}."
     # A KL term has a gradient of rounding errors even then.
     by_reward_alone = config.algorithm in FAMILY and not (
-        config.loss or config.advantage or grpo.overlong_share or grpo.per_term
+        config.loss or config.advantage or config.teacher or grpo.overlong_share or grpo.per_term
     )
     if metrics.get("uniform_groups") == 1 and (norm == 0 or by_reward_alone):
         cut = f" Most responses were cut short: raise {limit}." if metrics.get("truncated", 0) > 0.5 else ""

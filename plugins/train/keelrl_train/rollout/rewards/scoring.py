@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from keelrl import ConfigError, DataError
 from keelrl_train.config.sections import RewardConfig
 from keelrl_train.data.dataset import Split
+from keelrl_train.rollout.rewards.models import ModelTerm
 from keelrl_train.rollout.rewards.styles import Columns, Progress
 from keelrl_train.rollout.rewards.terms import Scores, Term, finite
 
@@ -24,7 +25,11 @@ class Reward:
         style: str = "keelrl",
         progress: Progress | None = None,
     ) -> None:
-        self.terms = [Term(config, split, answer_key, style, progress or Progress()) for config in configs]
+        progress = progress or Progress()
+        self.terms = [
+            ModelTerm(config, split, progress) if config.model else Term(config, split, answer_key, style, progress)
+            for config in configs
+        ]
         labels = [term.label for term in self.terms]
         if len(set(labels)) < len(labels):
             raise ConfigError(f"reward: the terms {labels} must have different names. Give them a `label`.")

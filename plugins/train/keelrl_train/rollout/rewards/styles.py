@@ -27,6 +27,8 @@ class Progress:
     state: dict[str, Any] = attrs.field(factory=dict)
     """Fields of transformers' `TrainerState`."""
     logged: Logged = attrs.field(factory=list)
+    policy: keelrl.Policy | None = None
+    """The one that is running, beside which a reward model does."""
 
     def trainer_state(self) -> SimpleNamespace:
         """Return all those fields as plain data, which a grader's process reads without importing torch."""

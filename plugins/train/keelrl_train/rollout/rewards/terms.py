@@ -9,7 +9,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from keelrl import DataError
+from keelrl import DataError, Policy
 from keelrl.toolkit.threads import start_thread
 from keelrl_train.config.sections import RewardConfig
 from keelrl_train.data.dataset import Row, Split, cell
@@ -30,9 +30,9 @@ from keelrl_train.user_code import name_of, timed_out
 Scores = list[dict[str, float]]
 """For each completion: its score under the term's label, unless the term does not apply, and any details."""
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "raw_completions")
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "raw_completions", "whole_episodes")
 _UNLESS_A_COLUMN = ("conversation", "environments")
-_ONLY_BY_NAME = ("completion_ids", "raw_completions", "completion_messages")
+_ONLY_BY_NAME = ("completion_ids", "raw_completions", "completion_messages", "whole_episodes")
 _OWN_KEYWORDS = {"keelrl": (), "trl": TRL_KEYWORDS, "verl": ("solution_str", "ground_truth", "extra_info")}
 
 
@@ -86,6 +86,9 @@ class Term:
             return [score for (result, logged), part in results for score in self._scores(result, logged, part.count)]
 
         return finish
+
+    def start(self, policy: Policy) -> None:
+        """Load what must run beside the policy."""
 
     def close(self) -> None:
         self._processes.close()

@@ -1,0 +1,91 @@
+"""On-policy distillation: the policy samples, and a teacher says what it would have written at each token."""
+
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from keelrl import BatchedDataDict, ConfigError, LossFunction, Policy, PolicyConfig
+from keelrl.toolkit.hf import Pretrained
+from keelrl_train.algorithms.base import Inputs
+from keelrl_train.algorithms.grpo import Grpo, Rollout
+from keelrl_train.algorithms.losses import Share, scored_tokens
+from keelrl_train.timing import Stopwatch
+
+_LEAST_REST = 1e-7  # What float32 can tell from nothing, beside a total of 1.
+
+
+@attrs.frozen
+class DistillationLoss:
+    """The generalized Jensen-Shannon divergence from a teacher, over its likeliest tokens and one class for the rest.
+
+    Reads `topk_ids` and `teacher_logprobs`, both `[B, S, k]`. With a `base` loss, it is added to that.
+    """
+
+    beta: float = 1.0
+    weight: float = 1.0
+    base: LossFunction | None = None
+    needs_topk = True
+
+    @property
+    def needs_entropy(self) -> bool:
+        return getattr(self.base, "needs_entropy", False)
+
+    def __call__(
+        self, logprobs: Tensor, data: BatchedDataDict[Any], global_valid_seqs: Tensor, global_valid_toks: Tensor
+    ) -> Share:
+        student, teacher = _with_rest(data["topk_logprobs"]), _with_rest(data["teacher_logprobs"])
+        if self.beta in (0, 1):
+            divergences = _kl(student, teacher) if self.beta else _kl(teacher, student)
+        else:
+            beta = torch.tensor(self.beta)
+            mixture = torch.logaddexp(teacher + beta.log(), student + (-beta).log1p())
+            divergences = self.beta * _kl(teacher, mixture) + (1 - self.beta) * _kl(student, mixture)
+        divergence = torch.where(scored_tokens(data), divergences, 0.0).sum() / global_valid_toks
+        loss, metrics = self.base(logprobs, data, global_valid_seqs, global_valid_toks) if self.base else (0.0, {})
+        return loss + self.weight * divergence, {**metrics, "divergence": divergence.detach()}
+
+
+def _with_rest(logprobs: Tensor) -> Tensor:
+    rest = (1 - logprobs.double().exp().sum(-1, keepdim=True)).clamp(min=_LEAST_REST)
+    return torch.cat([logprobs, rest.log().float()], -1)
+
+
+def _kl(first: Tensor, second: Tensor) -> Tensor:
+    return (first.exp() * (first - second)).sum(-1)
+
+
+class Distillation(Grpo):
+    """`distill` learns from the teacher alone. With GRPO or a relative, the teacher's term is added to that loss."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        config = inputs.config
+        if config.teacher is None:
+            raise ConfigError("teacher: distill needs one, a model with the same tokenizer.")
+        self.teacher, alone = config.teacher, config.algorithm == "distill"
+        self.needs_reward = not alone
+        if alone and (config.loss or config.advantage or config.grpo.kl_coef or config.grpo.entropy_coef):
+            raise ConfigError(
+                "distill has only the teacher's term. To add it to another loss, use grpo with a teacher."
+            )
+        super().__init__(inputs)
+        inputs.require_same_tokens(
+            "teacher", Pretrained.open(PolicyConfig(self.teacher.model_name, **self.teacher.policy))
+        )
+        self.loss = DistillationLoss(self.teacher.beta, self.teacher.weight, None if alone else self.loss)
+
+    def start(self, policy: Policy) -> None:
+        keys = {"max_total_sequence_length": self.config.policy.max_total_sequence_length, **self.teacher.policy}
+        policy.named_models.add("teacher", self.teacher.model_name, **keys)
+
+    def batch(self, policy: Policy, rollout: Rollout, clock: Stopwatch) -> BatchedDataDict[Any]:
+        batch, size = super().batch(policy, rollout, clock), self.inputs.pretrained.vocab_size
+        with clock.phase("teacher"), policy.named_models.using("teacher") as teacher:
+            # Models with one tokenizer may pad their vocabularies differently, with ids that stand for no token.
+            rows = {**batch, "input_ids": batch["input_ids"].clamp(max=teacher.pretrained.vocab_size - 1)}
+            top = teacher.get_topk_logprobs(
+                rows, min(self.teacher.top_k, size, teacher.pretrained.vocab_size), among=size
+            )
+        batch["topk_ids"], batch["teacher_logprobs"] = top["topk_ids"], top["topk_logprobs"]
+        return batch
