@@ -1,6 +1,7 @@
 """The cases of `make gpu-check`. Each runs on the GPU if there is one, and takes a scratch folder last."""
 
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -38,6 +39,28 @@ def refit(scratch: Path) -> None:
         rows = {"input_ids": output["output_ids"], "input_lengths": output["unpadded_sequence_lengths"]}
         expected = policy.get_logprobs(rows)["logprobs"]
     torch.testing.assert_close(output["logprobs"][:, 3:], expected[:, 3:], atol=1e-4, rtol=0)
+
+
+def follows_training(generator: str, ranks: int, apart: int, transport: str | None, tensor: int, scratch: Path) -> dict:
+    """Train on Ray, with a generator on the same GPUs or on `apart` others, and compare their logprobs."""
+    generation = {"backend": generator, "refit_transport": transport, "max_new_tokens": 4, "refit": {"checksums": True}}
+    keys = {"generation": generation, "optimizer": {"name": "sgd", "lr": 1.0}, "max_total_sequence_length": 256}
+    keys |= {"vllm": {"tensor_parallel_size": tensor}} if generator == "vllm" else {}
+    model = tiny_model("qwen3", scratch, head_dim=64, hidden_size=128, intermediate_size=256, vocab_size=128)
+    prompts = keelrl.BatchedDataDict.from_sequences(torch.randint(3, 100, (2 * ranks, 150)))
+    with ExitStack() as running:
+        cluster = running.enter_context(keelrl.RayVirtualCluster([ranks]))
+        keys["generation_cluster"] = running.enter_context(keelrl.RayVirtualCluster([apart])) if apart else None
+        policy = running.enter_context(keelrl.load_backend("dtensor").from_pretrained(model, cluster, **keys))
+        for _ in range(2):
+            output = policy.generate(prompts, min_new_tokens=4)
+            rows = {"input_ids": output["output_ids"], "input_lengths": output["unpadded_sequence_lengths"]}
+            error = (output["logprobs"] - policy.get_logprobs(rows)["logprobs"])[:, 150:].abs().mean().item()
+            policy.train(branching_batch(101), MixedLoss())
+            stale = (output["logprobs"] - policy.get_logprobs(rows)["logprobs"])[:, 150:].abs().mean().item()
+            assert error < stale / 4, f"The generator is off by {error}, and would be by {stale} without a refit."
+        report = policy.refit()
+    return {"logprob_error": error, "transport": report.transport, "direct_bytes": sum(report.direct_bytes)}
 
 
 def offload(scratch: Path) -> None:

@@ -1,6 +1,8 @@
-"""Check the CUDA paths on one GPU, and write what was measured as JSON. It needs no network, Ray or installation.
+"""Check the CUDA paths on every GPU of this machine, and write the outcomes as JSON. It needs no network.
 
-make gpu-check              # DEVICE=cpu runs it small
+It runs from the checkout, and leaves out the cases whose libraries are not installed.
+
+make gpu-check              # DEVICE=cpu runs it small, on two ranks
 """
 
 import argparse
@@ -13,10 +15,22 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PLUGINS = ("dtensor", "checkpoint_ipc", "flops_qwen", "flops_llama")
+PLUGINS = {
+    "dtensor": (),
+    "flops_qwen": (),
+    "flops_llama": (),
+    "checkpoint_ipc": (),
+    "checkpoint_collective": (),
+    "checkpoint_delta": ("xxhash", "zstandard"),
+    "checkpoint_nixl": ("nixl",),
+    "megatron": ("megatron", "einops"),
+    "vllm": ("vllm", "ray"),
+}
+"""Each with the libraries that it needs beside torch and transformers."""
 ARCHITECTURES = {"cuda": ("llama", "mistral", "qwen3", "qwen3_moe", "gemma2", "gpt2", "bloom"), "cpu": ("qwen3",)}
 QWEN3_600M = {
     "vocab_size": 151936,
@@ -31,10 +45,20 @@ QWEN3_600M = {
 }
 
 
+def usable(plugin: str) -> bool:
+    return all(map(find_spec, PLUGINS[plugin]))
+
+
 def use_checkout() -> None:
-    sys.path[:0] = [str(ROOT / "core"), *(str(ROOT / "plugins" / name) for name in PLUGINS)]
-    for name in PLUGINS:
+    plugins = list(filter(usable, PLUGINS))
+    sys.path[:0] = [str(ROOT / "core"), *(str(ROOT / "plugins" / name) for name in plugins)]
+    for name in plugins:
         importlib.import_module("keelrl").register(importlib.import_module(f"keelrl_{name}.plugin"))
+
+
+def timed(check: Callable[..., dict | None], *arguments: object) -> dict:
+    started = time.perf_counter()
+    return {"passed": True, **(check(*arguments) or {}), "seconds": round(time.perf_counter() - started, 1)}
 
 
 def checks(device: str, architectures: Sequence[str]) -> Iterator[tuple[str, Callable[[Path], dict | None]]]:
@@ -53,10 +77,48 @@ def checks(device: str, architectures: Sequence[str]) -> Iterator[tuple[str, Cal
         yield "step", partial(gpu_cases.step_beside_transformers, {}, prompt=16, response=4, groups=2)
 
 
+def checks_across_gpus(gpus: int, with_ray: bool) -> Iterator[tuple[str, Callable[[Path], dict | None]]]:
+    from benchmarks import gpu_cases, gpu_transports
+
+    for transport in ("ipc", "collective", "nixl", "delta"):
+        if usable(f"checkpoint_{transport}") and (gpus > 1 or transport == "nixl"):  # NCCL needs two GPUs.
+            yield f"{transport} across devices", partial(gpu_transports.crosses_devices, transport, max(gpus, 2))
+    if not with_ray:
+        return
+    generator = "vllm" if usable("vllm") else "hf"
+    follows = partial(gpu_cases.follows_training, generator)
+    yield f"{generator} colocated", partial(follows, gpus, 0, None, 1)
+    if generator == "vllm" and gpus % 2 == 0:
+        yield "vllm colocated, tensor parallel", partial(follows, gpus, 0, None, 2)
+    for transport in ("collective", "nixl"):
+        if usable(f"checkpoint_{transport}") and gpus > 1:
+            yield f"{generator} apart, over {transport}", partial(follows, gpus // 2, gpus - gpus // 2, transport, 1)
+
+
+def outcomes(options: argparse.Namespace, gpus: int) -> Iterator[tuple[str, dict]]:
+    from benchmarks import gpu_ranks
+
+    full = options.all or options.device == "cuda"
+    cases = [*checks(options.device, ARCHITECTURES["cuda" if full else "cpu"])]
+    cases += checks_across_gpus(gpus, with_ray=full and find_spec("ray") is not None)
+    for name, check in cases:
+        if options.only in name:
+            try:
+                with tempfile.TemporaryDirectory() as scratch:
+                    yield name, timed(check, Path(scratch))
+            except Exception:  # Time on a GPU is scarce, so one run should show every failure.
+                yield name, {"passed": False, "error": traceback.format_exc()}
+    if gpus > 1:
+        backends = ["dtensor", "megatron"] if full and usable("megatron") else ["dtensor"]
+        layouts = gpu_ranks.layout_cases(backends, ("float32", "bfloat16") if full else ("float32",))
+        yield from gpu_ranks.run([name for name in layouts if options.only in name], gpus - gpus % 2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--all", action="store_true", help="run every architecture on a CPU too")
+    parser.add_argument("--all", action="store_true", help="on a CPU too: every architecture, Megatron, Ray and vLLM")
+    parser.add_argument("--only", default="", help="run the cases whose names contain this")
     parser.add_argument("--json", type=Path, default=Path("runs/gpu-check.json"))
     options = parser.parse_args()
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -67,19 +129,18 @@ def main() -> None:
 
     if options.device == "cuda" and not device.has_cuda():
         sys.exit("torch sees no GPU here. DEVICE=cpu runs the same checks small.")
+    gpus = sys.modules["torch"].cuda.device_count() if options.device == "cuda" else 2
     versions = {name: importlib.import_module(name).__version__ for name in ("torch", "transformers")}
-    report = {"device": device.device_name(), **versions, "checks": {}}
+    missing = [plugin for plugin in PLUGINS if not usable(plugin)]
+    report = {"device": device.device_name(), "ranks": gpus, **versions, "not_installed": missing, "checks": {}}
+    print(report, flush=True)
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    for name, check in checks(options.device, ARCHITECTURES["cuda" if options.all else options.device]):
-        started = time.perf_counter()
-        try:
-            with tempfile.TemporaryDirectory() as scratch:
-                outcome = {"passed": True, **(check(Path(scratch)) or {})}
-        except Exception:  # Time on a GPU is scarce, so one run should show every failure.
-            outcome = {"passed": False, "error": traceback.format_exc()}
-        report["checks"][name] = outcome | {"seconds": round(time.perf_counter() - started, 1)}
-        print(name, outcome.get("error") or report["checks"][name], flush=True)
+    for name, outcome in outcomes(options, gpus):
+        report["checks"][name] = outcome
+        print(name, outcome.get("error") or outcome, flush=True)
         options.json.write_text(json.dumps(report, indent=2) + "\n")
+    if not report["checks"]:
+        sys.exit(f"No case has {options.only!r} in its name.")
     sys.exit(not all(outcome["passed"] for outcome in report["checks"].values()))
 
 

@@ -8,9 +8,18 @@ from tests.ranks import ROOT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_the_gpu_check_passes_and_reports_its_figures(device, tmp_path):
-    arguments = [f"DEVICE={device}", f"PYTHON={sys.executable}", f"ARGS=--json {tmp_path}/report.json"]
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [
+        ("cpu", ""),
+        pytest.param("cpu", "--all", marks=pytest.mark.acceptance),
+        pytest.param("cuda", "", marks=[pytest.mark.cuda, pytest.mark.timeout(3600)]),
+    ],
+)
+def test_the_gpu_check_passes_and_reports_its_figures(device, options, tmp_path):
+    arguments = [f"DEVICE={device}", f"PYTHON={sys.executable}", f"ARGS={options} --json {tmp_path}/report.json"]
     subprocess.run(["make", "gpu-check", *arguments], cwd=ROOT, check=True)
-    step = json.loads((tmp_path / "report.json").read_text())["checks"]["step"]
+    report = json.loads((tmp_path / "report.json").read_text())
+    step = report["checks"]["step"]
     assert min(step["tokens_per_second"], step["plain_tokens_per_second"], step["training_mfu"]) > 0
+    assert report["ranks"] == 1 or {"dtensor tensor float32", "collective across devices"} <= report["checks"].keys()
