@@ -150,3 +150,14 @@ def test_a_pair_that_fits_only_by_turns_is_refused_at_once(tiny):
     start(tiny("llama"), max_memory_bytes=room).shutdown()
     with pytest.raises(DoesNotFit, match="max_staleness=0"):
         start(tiny("llama"), concurrent=True, max_memory_bytes=room)
+
+
+def test_the_plan_counts_the_cast_copy_that_nixl_reads(tiny):
+    def plan(transport):
+        generation = {"backend": "hf", "precision": "bfloat16", "refit_transport": transport}
+        keys = {"generation": generation, "generation_cluster": keelrl.LocalCluster(), "max_memory_bytes": 1 << 30}
+        with keelrl.load_backend("dtensor").from_pretrained(tiny("llama"), **keys) as policy:
+            return policy.memory_plan, policy.refit()
+
+    (plain, _), (direct, report) = plan("ipc"), plan("nixl")
+    assert plain.budget - direct.budget == report.direct_bytes[0] > 0

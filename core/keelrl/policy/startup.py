@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from keelrl import discovery
+from keelrl.checkpoint_engine import DirectEngine
 from keelrl.cluster import Cluster, WorkerGroup
 from keelrl.config import ParallelConfig, PolicyConfig
 from keelrl.errors import ConfigError
@@ -18,7 +19,7 @@ from keelrl.toolkit.checkpoint import Saved
 from keelrl.toolkit.generation.requests import resolve_options
 from keelrl.toolkit.hf.pretrained import Pretrained
 from keelrl.toolkit.lora.starting import open_adapter
-from keelrl.toolkit.memory import MemoryPlan, advice
+from keelrl.toolkit.memory import Capacity, MemoryPlan, advice
 from keelrl.toolkit.parallel.dims import ParallelDims
 from keelrl.toolkit.worker import budget, passes
 
@@ -56,12 +57,22 @@ def plan_memory(workers: WorkerGroup, config: PolicyConfig, colocated: bool) -> 
     plan: MemoryPlan = min(plans, key=lambda each: each.capacity.budget)
     generator = discovery.load_generator(str(config.generation.backend)) if colocated else object
     if issubclass(generator, RolloutGenerator):
-        plan = attrs.evolve(
-            plan, generator_weights=plan.generator_weights // generator.planned_ranks_per_replica(config)
-        )
+        ranks = generator.planned_ranks_per_replica(config)
+        plan = attrs.evolve(plan, generator_weights=plan.generator_weights // ranks)
+    if config.generation.concurrent or not colocated:  # Else the copy goes whenever the policy is offloaded.
+        total, room = (size - _cast_copy_bytes(config, plan) for size in plan.capacity)
+        plan = attrs.evolve(plan, capacity=Capacity(total, room))
     advice.check(plan)
     workers.call(budget.adopt, plan=plan)
     return plan
+
+
+def _cast_copy_bytes(config: PolicyConfig, plan: MemoryPlan) -> int:
+    """Return what a rank keeps for a half-precision generator to read in place. Merged adapters go by buckets."""
+    name, precision = config.generation.refit_transport, config.generation.precision
+    is_half = precision == "bfloat16" if precision else plan.footprint.value_bytes == 2
+    is_direct = name is not None and issubclass(discovery.load_transport(name), DirectEngine)
+    return plan.footprint.weights // 2 if is_half and is_direct and config.lora is None else 0
 
 
 def prepare_transforms(
