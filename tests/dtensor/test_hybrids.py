@@ -4,8 +4,9 @@ import torch
 import keelrl
 from keelrl.testing import PolicyConformance, check_policy
 from keelrl.testing.oracle import Oracle
+from keelrl.toolkit.memory import Load
 from keelrl_simulate import simulated_gpu
-from tests.dtensor.hybrids import HYBRIDS, RELATIVES
+from tests.dtensor.hybrids import HYBRIDS, LINEAR, RELATIVES
 
 ACCEPTANCE = pytest.mark.acceptance
 
@@ -60,3 +61,20 @@ def test_the_simulated_gpu(backend, architecture, tiny, tmp_path, caplog):
     with simulated_gpu():
         PolicyConformance(backend, model, tmp_path).check_numbers()
     assert "falls back" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [
+        ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("nemotron_h", {"mamba_num_heads": 8, "mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 128}),
+    ],
+)
+def test_the_memory_plan_covers_a_step(backend, architecture, sizes, tiny):
+    dense = {"layers_block_type": LINEAR["layer_types"]} if architecture == "nemotron_h" else {}
+    model = tiny(architecture, **HYBRIDS[architecture] | sizes | dense | {"hidden_size": 256})
+    data = keelrl.BatchedDataDict.from_sequences([[first] * 256 for first in range(3, 11)])
+    with simulated_gpu(shapes_only=True) as gpu, backend.from_pretrained(model) as policy:
+        policy.train(data, lambda logprobs, *_: (logprobs.sum(), {}))
+        planned = policy.memory_plan.step_bytes + policy.memory_plan.pass_bytes(Load(8 * 256), recompute=False)
+    assert gpu.ledger.peak <= planned <= 3 * gpu.ledger.peak

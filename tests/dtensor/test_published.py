@@ -9,6 +9,8 @@ import keelrl
 from keelrl.testing import tiny_model
 from keelrl.testing.batches import MixedLoss, branching_batch
 from keelrl.toolkit.checkpoint import load_pretrained
+from keelrl.toolkit.hf import Pretrained
+from keelrl.toolkit.memory import ModelSizes
 from keelrl.toolkit.parallel import Shard
 from tests.dtensor.published import QUANTIZED, WRAPPERS, check_drop_in, load_clean, write_fp8, write_wrapper
 
@@ -78,3 +80,8 @@ def test_nothing_stale_is_carried_over(backend, stale, tmp_path):
         policy.train(branching_batch(101), MixedLoss())
         policy.export_hf(tmp_path / "export")
     assert load_file(tmp_path / "export" / "model.safetensors").keys() == expected
+
+
+def test_gemma4_has_sizes_though_its_heads_differ_by_layer(tiny):
+    sizes = ModelSizes.of(Pretrained.open(keelrl.PolicyConfig(str(tiny("gemma4_text", global_head_dim=32)))))
+    assert sizes.key_width == 2 * 2 * 32

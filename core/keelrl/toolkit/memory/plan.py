@@ -202,7 +202,7 @@ class MemoryPlan:
         matmuls = sizes.layer_activations * self.footprint.value_bytes // self.config.parallel.tensor
         if self.config.lora and self.config.lora.dropout:  # Each adapter keeps a mask, and its own copy of the input.
             matmuls += matmuls // 2
-        return matmuls + sizes.norms * sizes.hidden * 8
+        return matmuls + sizes.norms * sizes.hidden * 8 + sizes.scan_values * 4
 
     @property
     def _resident(self) -> int:

@@ -1,6 +1,7 @@
 """The sizes of a model that memory follows from, counted on a copy of it that has shapes and no data."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 from itertools import chain
 from typing import Any
 
@@ -33,6 +34,8 @@ class ModelSizes:
     key_width: int
     """A token's keys and values in one layer."""
     adapter_parameters: int
+    scan_values: int = 0
+    """What a hybrid's recurrence keeps of one token for the backward pass, in float32."""
 
     @classmethod
     def of(cls, pretrained: Pretrained, lora: LoraConfig | None = None) -> "ModelSizes | None":
@@ -55,7 +58,8 @@ class ModelSizes:
             hidden=hidden,
             norms=max(sum(each.shape == (hidden,) for each in _weights(layer)) for layer in layers),
             layer_activations=max(sum(_kept(matrix, active) for matrix in each) for each in matrices),
-            key_width=_key_width(text, hidden),
+            key_width=max(_key_width(each, hidden) for each in _layer_configs(text)),
+            scan_values=max(map(_scan_values, layers.modules())),
             adapter_parameters=(lora.rank if lora else 0)
             * sum((each.inputs + each.outputs) * max(1, each.experts) for each in adapted),
         )
@@ -83,6 +87,20 @@ def _matrices(layer: nn.Module) -> Iterator[Target]:
 def _kept(matrix: Target, active_experts: int) -> int:
     """A matmul keeps its input. What follows it, a norm or an activation, keeps about twice its output."""
     return (matrix.inputs + 2 * matrix.outputs) * (active_experts if matrix.experts else 1)
+
+
+def _scan_values(module: Any) -> int:
+    """Without a fused kernel, transformers' scans keep about five copies of each head's inputs and chunk."""
+    if hasattr(module, "num_v_heads") and hasattr(module, "head_k_dim") and not find_spec("fla"):
+        return 5 * int(module.num_v_heads * (module.head_k_dim + module.head_v_dim))
+    if hasattr(module, "ssm_state_size") and hasattr(module, "chunk_size") and not find_spec("mamba_ssm"):
+        return 5 * int(module.num_heads * (module.head_dim + module.ssm_state_size + module.chunk_size))
+    return 0
+
+
+def _layer_configs(text: Any) -> list[Any]:
+    """Gemma 4's config refuses to give one `head_dim` for all layers."""
+    return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
 
 
 def _key_width(text: Any, hidden: int) -> int:
