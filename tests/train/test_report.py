@@ -116,6 +116,18 @@ def test_best_and_worst_are_of_different_prompts_and_the_latest_among_equals(tmp
     assert [sample.prompt for sample in run.worst] == ["d", "c", "b"]
 
 
+def test_a_sample_shows_its_details_and_held_out_ones_are_apart(tmp_path):
+    details = {"group": 3, "advantage": -1.5, "answer": HOSTILE, "rewards": {"exact": 0.25, HOSTILE: 2}}
+    samples = [{"step": 1, "prompt": "p", "completion": "trained", "reward": 0.5, **details}]
+    samples += [{"step": n, "prompt": "q", "completion": f"try {n}", "reward": 9, "held_out": True} for n in range(3)]
+    folder = write_run(tmp_path / "run", {step: {"loss": 1} for step in range(3)}, samples)
+    report([folder])
+    training, _, held_out = Page(folder / "report.html").text.partition("Held-out completions")
+    for expected in ("group 3", "advantage -1.5", f"answer: {HOSTILE}", "exact 0.25", f"{HOSTILE} 2"):
+        assert expected in training
+    assert ["try 0" in training, *(f"try {n}" in held_out for n in range(3))] == [False, True, False, True]
+
+
 def test_text_stays_text_and_the_page_needs_nothing_else(tmp_path, capsys):
     chat = [{"role": "user", "content": HOSTILE}]
     samples = [{"step": 1, "prompt": chat, "completion": f"\x1b[2J\u202e\ud83d{'x' * 9000}{HOSTILE}", "reward": 1}]

@@ -4,6 +4,8 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,22 @@ class Sample:
     reward: float
     prompt: str
     completion: str
+    answer: str | None
+    facts: Mapping[str, float]
+    """Its group, its advantage and the terms of its reward, where the run saved them."""
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any]) -> "Sample":
+        terms = entry["rewards"] if isinstance(entry.get("rewards"), dict) else {}
+        facts = {**terms, "advantage": entry.get("advantage"), "group": entry.get("group")}
+        return cls(
+            entry["step"],
+            entry["reward"],
+            _readable(entry.get("prompt", "")),
+            _readable(entry.get("completion", "")),
+            None if entry.get("answer") is None else str(entry["answer"]),
+            {name: value for name, value in facts.items() if _is_number(value)},
+        )
 
 
 @attrs.frozen
@@ -33,6 +51,8 @@ class Run:
     curves: Mapping[str, Curve]
     best: Sequence[Sample]
     worst: Sequence[Sample]
+    held_out: Sequence[Sequence[Sample]]
+    """The first few of the first evaluation, and of the last."""
 
     @property
     def last_step(self) -> int:
@@ -65,9 +85,18 @@ def _load(folder: Path, name: str) -> Run:
                 curves[key][entry["step"]] = float(value)
     if not curves:
         raise DataError(f"{metrics} has no finished step yet.")
-    best, worst = _extremes(_entries(samples) if samples.is_file() else ())
+    best, worst = _extremes(_samples(samples, held_out=False))
+    evaluations = [
+        list(islice(some, SAMPLES_SHOWN)) for _, some in groupby(_samples(samples, held_out=True), attrgetter("step"))
+    ]
     in_order = {key: dict(sorted(curve.items())) for key, curve in curves.items()}
-    return Run(name, folder, Record.read(folder), in_order, best, worst)
+    return Run(name, folder, Record.read(folder), in_order, best, worst, evaluations[:1] + evaluations[1:][-1:])
+
+
+def _samples(path: Path, held_out: bool) -> Iterator[Sample]:
+    for entry in _entries(path) if path.is_file() else ():
+        if bool(entry.get("held_out")) == held_out and _is_number(entry.get("reward")):
+            yield Sample.of(entry)
 
 
 def _entries(path: Path) -> Iterator[dict[str, Any]]:
@@ -96,15 +125,12 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 1e100
 
 
-def _extremes(entries: Iterable[Mapping[str, Any]]) -> tuple[list[Sample], list[Sample]]:
+def _extremes(samples: Iterable[Sample]) -> tuple[list[Sample], list[Sample]]:
     """Keep the highest and the lowest rewards. Among equals the latest wins, as it says most about the model now."""
     best: list[Sample] = []
     worst: list[Sample] = []
-    for entry in entries:
-        if _is_number(entry.get("reward")):
-            texts = _readable(entry.get("prompt", "")), _readable(entry.get("completion", ""))
-            sample = Sample(entry["step"], entry["reward"], *texts)
-            best, worst = _top([*best, sample], sign=-1), _top([*worst, sample], sign=1)
+    for sample in samples:
+        best, worst = _top([*best, sample], sign=-1), _top([*worst, sample], sign=1)
     if best:  # Where few prompts did well, or few did badly, a list is short rather than padded from the other end.
         highest, lowest = best[0].reward, worst[0].reward
         best = [sample for sample in best if sample.reward > lowest or highest == lowest]
