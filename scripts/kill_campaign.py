@@ -1,7 +1,7 @@
 """Kill a tiny training run with SIGKILL at seeded moments, and check that it ends bit-identical to an unbroken one.
 
     python scripts/kill_campaign.py                            # 20 moments of GRPO; each run is started again
-    python scripts/kill_campaign.py --recipe all --moments 4   # SFT, DPO, LoRA, multi-turn and async as well
+    python scripts/kill_campaign.py --recipe all --moments 4   # every kind of run, and the examples of extending.md
     python scripts/kill_campaign.py --victim worker --ranks 2 --moments 3   # a Ray worker; the run restarts it
 
 A moment is the n-th operation on the run's files, which reaches every stage of a save, or a delay after one, which
@@ -12,6 +12,7 @@ import argparse
 import json
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -26,7 +27,6 @@ from typing import Any
 
 import psutil
 import torch
-from safetensors.torch import load_file
 
 import keelrl
 from keelrl.testing import tiny_model
@@ -49,6 +49,19 @@ class TwoTurns:
         return Feedback(" again ", reward=len(reply) % 2)
 
 
+def from_the_docs(name: str) -> Any:
+    """Return what a block of docs/extending.md defines, so that the campaign tries the very code that users copy."""
+    page = (Path(__file__).parents[1] / "docs/extending.md").read_text()
+    (block,) = (
+        code
+        for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+        if re.search(rf"(def|class) {name}\b", code)
+    )
+    defined: dict[str, Any] = {"__name__": __name__}
+    exec(re.sub(r"^(train|keelrl\.register)\(.*", "", block, flags=re.MULTILINE), defined)
+    return defined[name]
+
+
 RECIPES: dict[str, dict[str, Any]] = {
     "grpo": {"grpo": {"kl_coef": 0.05}},
     "sft": {"algorithm": "sft"},
@@ -56,6 +69,10 @@ RECIPES: dict[str, dict[str, Any]] = {
     "lora": {"policy": {"dtensor": {"lora": {"rank": 2}}}, "grpo": {"kl_coef": 0.05}},
     "multi_turn": {"environment": {"factory": TwoTurns, "max_turns": 2}},
     "async": {"policy": {"generation": {"backend": "hf"}}, "grpo": {"max_staleness": 2}},
+    "loss": {"loss": from_the_docs("softened")},
+    "advantage": {"advantage": from_the_docs("above_median")},
+    "plugin": {"algorithm": "best_of_n", "best_of_n": {"keep": 2}},
+    "callbacks": {"callbacks": from_the_docs("TokenBudget"), "keep_best": {"metric": "reward"}},
 }
 
 
@@ -80,7 +97,7 @@ def run_forked(settings: Mapping[str, Any], output: Path, on_file_event: Callabl
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if on_file_event and event in FILE_EVENTS and (path := str(arguments[0])).startswith(str(output)):
-            on_file_event("save" if "step-" in path else "export" if "final" in path else "log")
+            on_file_event("save" if "step-" in path else "export" if "final" in path or "best" in path else "log")
 
     if (child := os.fork()) == 0:
         sys.addaudithook(audit)
@@ -152,11 +169,12 @@ def outcome(run: Path) -> tuple[Any, ...]:
     """Return all that a run made, but for its timings."""
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     require([line["step"] for line in metrics] == list(range(STEPS + 1)), f"{run} does not have each step once")
-    require(not list(run.glob(".final*")) + list(run.glob("checkpoints/.*")), f"{run} has leftovers")
+    require(not list(run.glob(".[bf]*")) + list(run.glob("checkpoints/.*")), f"{run} has leftovers")
     timed = ("seconds", "mfu", "tokens_per_second")
     numbers = [{key: line[key] for key in line if not any(word in key for word in timed)} for line in metrics]
-    tensors = load_file(run / "final/model.safetensors")
-    return numbers, (run / "samples.jsonl").read_text(), {name: tensors[name].numpy().tobytes() for name in tensors}
+    require((run / "final/model.safetensors").is_file(), f"{run} has no model")
+    logs = [(run / name).read_text() for name in ("samples.jsonl", "rows.jsonl")]
+    return numbers, logs, [path.read_bytes() for path in sorted(run.glob("[bf]*/model.safetensors"))]
 
 
 def require(holds: bool, problem: str) -> None:
@@ -167,20 +185,21 @@ def require(holds: bool, problem: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--moments", type=int, default=20)
-    parser.add_argument("--recipe", choices=[*RECIPES, "all"], default="grpo")
+    parser.add_argument("--recipe", choices=[*RECIPES, "all"], default=["grpo"], nargs="+")
     parser.add_argument("--victim", choices=["driver", "worker"], default="driver")
     parser.add_argument("--ranks", type=int, default=1, help="Ray workers, with --victim worker")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # A pool of threads would not survive a fork.
     keelrl.load_backend("dtensor")
+    keelrl.register(from_the_docs("Plugin")())
     rng = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory() as scratch:
         base = base_settings(Path(scratch).resolve())
         if arguments.victim == "worker":
             base["cluster"] = {"bundle_ct_per_node_list": [arguments.ranks]}
         campaign = kill_a_worker if arguments.victim == "worker" else kill_the_driver
-        for recipe in RECIPES if arguments.recipe == "all" else [arguments.recipe]:
+        for recipe in RECIPES if "all" in arguments.recipe else arguments.recipe:
             (folder := Path(scratch).resolve() / recipe).mkdir()
             runs = campaign(merge(base, RECIPES[recipe]), folder, rng)
             for _, (moment, output) in zip(range(arguments.moments), runs, strict=False):

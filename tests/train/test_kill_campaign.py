@@ -11,7 +11,8 @@ SCRIPT = EXAMPLES.parent / "scripts/kill_campaign.py"
 @pytest.mark.parametrize(
     ("arguments", "kills"),
     [
-        pytest.param("--recipe all --moments 2", 12, marks=pytest.mark.slow),
+        pytest.param("--recipe grpo sft dpo lora multi_turn async --moments 2", 12, marks=pytest.mark.slow),
+        pytest.param("--recipe loss advantage callbacks plugin --moments 5", 20, marks=pytest.mark.acceptance),
         pytest.param("--victim worker --moments 1", 1, marks=pytest.mark.slow),
         pytest.param("--moments 20", 20, marks=pytest.mark.acceptance),
         pytest.param("--victim worker --ranks 2 --moments 3", 3, marks=pytest.mark.acceptance),

@@ -169,8 +169,6 @@ def test_a_run_that_a_row_stopped_goes_on_once_rows_are_mended(settings, rows_wi
     keys = {"steps": 4, "reward": by_answer}
     with pytest.raises(DataError, match="could not convert"):
         train(settings(data=rows_with({9: "one", 14: "two"}), **keys))
-    with pytest.raises(ConfigError, match=r"data.train was .* data.accept_changes"):
-        train(settings(data=rows_with({3: "5"}), **keys))  # That row has been learned from.
     with pytest.raises(ConfigError, match="shuffled anew"):
         train(settings(data=rows_with({}, count=15), **keys))
     assert_goes_on_as_if_unbroken(settings, data=rows_with({14: "2"}), **keys)

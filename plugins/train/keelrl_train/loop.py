@@ -59,37 +59,33 @@ def prepare(config: TrainConfig) -> Algorithm:
 def run_steps(
     policy: Policy, algorithm: Algorithm, recorder: Recorder, callbacks: Callbacks, stop: StopRequest
 ) -> None:
-    config = algorithm.config
-
-    def finish(step: int, report: StepReport) -> None:
-        if step:
-            callbacks("after_step", step, report.metrics)
-        is_last = step == config.steps or callbacks.want("stop")
-        if step == 0 or is_last or _is_due(step, config.eval_every) or callbacks.want("evaluate"):
-            held_out = algorithm.report_evaluation(policy, step)
-            report += held_out
-            if held_out.metrics:
-                callbacks("after_evaluation", step, report.metrics)
-        is_last = is_last or callbacks.want("stop")
-        is_saved = (
-            _is_due(step, config.checkpoint_every) or (is_last and config.checkpoint_every) or callbacks.want("save")
-        )
-        recorder.log(report)
-        if is_saved:
-            recorder.save()
-
     if recorder.unfinished:  # Step 0, or one that was saved before its evaluation had ended.
-        finish(recorder.step, recorder.unfinished)
-    for step in range(recorder.step + 1, config.steps + 1):
-        if callbacks.want("stop"):
-            break
+        _finish_step(policy, algorithm, recorder, callbacks, recorder.unfinished)
+    while recorder.step < algorithm.config.steps and not callbacks.want("stop"):
         stop.raise_if_made()
-        callbacks("before_step", step - 1, {})
-        report = algorithm.report_step(policy, step)
-        recorder.trained(step, report)
+        callbacks("before_step", recorder.step, {})
+        report = algorithm.report_step(policy, recorder.step + 1)
+        recorder.trained(report)
         if report.error:
             raise report.error
-        finish(step, report)
+        _finish_step(policy, algorithm, recorder, callbacks, report)
+
+
+def _finish_step(
+    policy: Policy, algorithm: Algorithm, recorder: Recorder, callbacks: Callbacks, report: StepReport
+) -> None:
+    config, step = algorithm.config, recorder.step
+    if step:
+        callbacks("after_step", step, report.metrics)
+    if step in (0, config.steps) or _is_due(step, config.eval_every) or callbacks.want("evaluate", "stop"):
+        held_out = algorithm.report_evaluation(policy, step)
+        report += held_out
+        if held_out.metrics:
+            callbacks("after_evaluation", step, report.metrics)
+    is_last, is_asked_for = step == config.steps or callbacks.want("stop"), callbacks.want("save")
+    recorder.log(report)
+    if _is_due(step, config.checkpoint_every) or (is_last and config.checkpoint_every) or is_asked_for:
+        recorder.save()
 
 
 def _is_due(step: int, every: int | None) -> bool:
@@ -132,9 +128,7 @@ def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFo
         algorithm.inputs.start(policy)
         algorithm.start(policy)
         run = Run(config=config, output_dir=folder.path, policy=policy)
-        callbacks = Callbacks(
-            [*load_callbacks(config.callbacks), *monitors(config)], run, start.state.get("callbacks", {})
-        )
+        callbacks = Callbacks([*load_callbacks(config.callbacks), *monitors(config)], run, start.state)
         display = Display(start.step, config.steps)
         recorder = Recorder(policy, algorithm, callbacks, journal, checkpoints, [display, trackers], start)
         # Signals are taken over only once the workers are up, since Ray sets handlers of its own as it starts.

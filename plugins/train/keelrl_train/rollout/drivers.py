@@ -101,7 +101,7 @@ def _advance(episode: Coroutine[Any, Any, None], reply: Completion | None) -> An
 def _generate(generate: Generate, requests: Sequence[tuple[Sequence[int], int]]) -> list[Completion]:
     batch: BatchedDataDict[Any] = BatchedDataDict.from_sequences(ids for ids, _ in requests)
     batch["seeds"] = torch.tensor([seed for _, seed in requests])
-    output, replies = generate(batch), []
+    output, replies = interruptible(partial(generate, batch)), []
     for row, (ids, _) in enumerate(requests):
         reply = slice(len(ids), int(output["unpadded_sequence_lengths"][row]))
         tokens, logprobs = output["output_ids"][row, reply].tolist(), output["logprobs"][row, reply].tolist()

@@ -64,8 +64,8 @@ def load_callbacks(specs: Sequence[Any]) -> list[Any]:
 class Callbacks:
     """A run's callbacks, what they have asked for, and their states."""
 
-    def __init__(self, callbacks: Sequence[Any], run: Run, saved: Mapping[str, Any]) -> None:
-        self._run = run
+    def __init__(self, callbacks: Sequence[Any], run: Run, state: Mapping[str, Any]) -> None:
+        self._run, saved = run, state.get("callbacks", {})
         self._handlers: dict[str, dict[str, Callable[[Run], Any]]] = {}
         for callback in callbacks:
             name = name_of(callback)
@@ -75,7 +75,7 @@ class Callbacks:
             while name in self._handlers:
                 name += "+"
             self._handlers[name] = handlers or {"after_step": callback}
-        self._states: dict[str, str] = {name: json.dumps(state) for name, state in saved.get("states", {}).items()}
+        self._states: dict[str, str] = {name: json.dumps(own) for name, own in saved.get("states", {}).items()}
         run._logged |= saved.get("logged", {})
         if saved.get("stopped_of") == run.config.steps:  # With more steps, a stopped run goes on.
             run.stop()
@@ -94,8 +94,8 @@ class Callbacks:
     def listen_to(self, event: str) -> bool:
         return any(event in handlers for handlers in self._handlers.values())
 
-    def want(self, request: str) -> bool:
-        return request in self._run._requests
+    def want(self, *requests: str) -> bool:
+        return not self._run._requests.isdisjoint(requests)
 
     def end_step(self) -> dict[str, float]:
         """Return the numbers that were logged, and forget them and every request but one to stop."""

@@ -51,9 +51,9 @@ class Recorder:
         self._drawn.clear()
         self._boundary = self._saved = self._now()
 
-    def trained(self, step: int, report: StepReport) -> None:
-        self.step, self.unfinished = step, report
-        self._journal.write_rows(step, self._drawn)
+    def trained(self, report: StepReport) -> None:
+        self.step, self.unfinished = self.step + 1, report
+        self._journal.write_rows(self.step, self._drawn)
         if report.error is None:  # Otherwise one of them may have to be mended.
             self._drawn.clear()
         self._boundary = self._now()
