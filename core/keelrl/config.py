@@ -130,6 +130,8 @@ class GenerationConfig:
     """A response ends with the token that completes one of these."""
     batch_size: int = field(default=256, validator=positive)
     """Rows that one replica decodes at once. Results do not depend on it."""
+    kv_cache_bytes: int | None = field(default=None, validator=positive)
+    """The most that the built-in engine's cache takes on each device: by default, what the memory plan leaves."""
     concurrent: bool = False
     """A generator on the policy's GPUs samples while it trains, so they divide the memory. `max_staleness` sets it."""
 

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from keelrl import GenerationConfig, device
-from keelrl.toolkit.generation.sampling import Request, sample
+from keelrl.toolkit.generation import Request
+from keelrl.toolkit.generation.engine import sample
+from keelrl.toolkit.generation.sampling import _in_nucleus
 
 
 class Table:
@@ -109,3 +111,13 @@ def test_a_row_draws_the_same_in_any_batch():
     alone, together = (run(decoder, [0] * 9, 30, stop_token_ids=(2,), batch_size=size) for size in (1, 9))
     assert [each.tokens for each in alone] == [each.tokens for each in together]
     assert len({len(each.tokens) for each in alone}) > 2
+
+
+@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.9, 0.99999])
+def test_top_p_keeps_what_a_stable_sort_would(top_p):
+    logits = torch.randn(40, 3000, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 2, 40)[:, None]
+    logits[::2] = logits[::2].round()  # Many ties, as bfloat16 gives.
+    probabilities = logits.softmax(-1)
+    ranked, order = probabilities.double().sort(descending=True, stable=True)
+    expected = torch.zeros_like(logits, dtype=torch.bool).scatter(1, order, ranked.cumsum(-1) - ranked < top_p)
+    assert torch.equal(_in_nucleus(probabilities, top_p), expected)

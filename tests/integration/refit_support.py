@@ -1,5 +1,7 @@
 """Checks that hold for any policy with any separate generator."""
 
+import copy
+
 import torch
 
 from keelrl import BatchedDataDict
@@ -46,3 +48,49 @@ def check_follows_training(policy, oracle, steps=2):
         assert logprob_error(before, oracle.logprobs(as_batch(before))) < 1e-4
         assert logprob_error(before, policy.get_logprobs(as_batch(before))["logprobs"]) < 1e-4
         assert policy.generator.version == policy.weights_version
+
+
+def check_submit_equals_generate(policy):
+    """Also what comes with the tokens: the pieces as they are reported, the likeliest others, and the next turn."""
+    data, options = prompts(), {"max_new_tokens": 6, "temperature": 0.7}
+    expected = policy.generate(data, **options)
+    rows = [ids[:length].tolist() for ids, length in zip(data["input_ids"], data["input_lengths"], strict=True)]
+    pieces = [[] for _ in rows]
+    futures = [
+        policy.submit(row, seed, top_logprobs=2, on_tokens=its_pieces.append, **options)
+        for row, seed, its_pieces in zip(rows, data["seeds"].tolist(), pieces, strict=True)
+    ]
+    for index, future in enumerate(futures):
+        done, response = future.result(300), slice(len(rows[index]), expected["unpadded_sequence_lengths"][index])
+        assert done.token_ids == expected["output_ids"][index, response].tolist()
+        assert done.token_ids == [token for piece in pieces[index] for token in piece.token_ids]
+        torch.testing.assert_close(
+            torch.tensor(done.logprobs), expected["logprobs"][index, response], atol=1e-4, rtol=0
+        )
+        assert done.truncated == expected["truncated"][index]
+        assert done.weights_versions == [policy.weights_version] * len(done.token_ids)
+        for logprob, likeliest in zip(done.logprobs, done.top_logprobs, strict=True):
+            best, second = likeliest.values()
+            assert best >= max(second, logprob)
+    assert policy.submit([*rows[-1], *done.token_ids, 9], **options).result(300).cached_tokens >= 128
+
+
+def check_goes_on_after_a_step(policy, oracle):
+    """The step is taken from the callback of the first tokens, so the request is certain to be open."""
+    before = copy.deepcopy(oracle)
+
+    def step_once(piece):
+        if piece.weights_versions[0] == first_version == policy.weights_version:
+            take_step(policy, oracle)
+            if policy.config.generation.backend:
+                policy.refit()
+
+    first_version, prompt = policy.weights_version, prompts()["input_ids"][-1].tolist()
+    done = policy.submit(prompt, 3, on_tokens=step_once, max_new_tokens=80, stop_token_ids=()).result(300)
+    old = done.weights_versions.count(first_version)
+    assert 0 < old < 80
+    assert done.weights_versions == [first_version] * old + [first_version + 1] * (80 - old)
+    row = BatchedDataDict.from_sequences([prompt + done.token_ids])
+    with_old, with_new = (each.logprobs(row)[0, len(prompt) :] for each in (before, oracle))
+    expected = torch.cat([with_old[:old], with_new[old:]])
+    torch.testing.assert_close(torch.tensor(done.logprobs), expected, atol=1e-4, rtol=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -15,8 +15,7 @@ import torch
 
 from keelrl import device, discovery
 from keelrl.cluster import Cluster, WorkerGroup
-from keelrl.completions.batcher import Batcher
-from keelrl.completions.result import Completion
+from keelrl.completions.result import Completion, OnTokens
 from keelrl.config import PolicyConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import ConfigError, DataError, WorkerError
@@ -27,6 +26,7 @@ from keelrl.policy.exported import ExportedGenerator
 from keelrl.policy.kv_scales import calibrate_kv_scales
 from keelrl.policy.model_files import ModelFiles
 from keelrl.policy.named import NamedModels
+from keelrl.policy.sampler import OwnSampler
 from keelrl.policy.separate import SeparateGenerator
 from keelrl.policy.training import TrainingCall, step_meter
 from keelrl.refit.generator import RolloutGenerator
@@ -36,8 +36,7 @@ from keelrl.schema import structure
 from keelrl.toolkit import checkpoint
 from keelrl.toolkit.clusters.hosting import WithEnvironment
 from keelrl.toolkit.clusters.local import LocalCluster
-from keelrl.toolkit.generation.driver import GenerationDriver
-from keelrl.toolkit.generation.requests import resolve_options, with_seeds
+from keelrl.toolkit.generation.driver import RequestMaker
 from keelrl.toolkit.hf.pretrained import Pretrained
 from keelrl.toolkit.packing import batching
 from keelrl.toolkit.packing.batching import Data
@@ -89,8 +88,8 @@ class Policy(PolicyInterface, GenerationInterface):
         startup.check_config(self.config, self.pretrained, self.tokenizer)
         weights, moments = (None if at is None else checkpoint.absolute(at) for at in (weights_path, optimizer_path))
         saved = checkpoint.Saved() if weights is None else checkpoint.inspect(weights, moments)
-        # Kept apart, since one thread may generate while another trains.
-        self._optimizer_steps, self._generate_calls = saved.progress.optimizer_steps, saved.progress.generate_calls
+        self._optimizer_steps = saved.progress.optimizer_steps
+        self._requests = RequestMaker(self.config, self.pretrained, self.tokenizer, saved.progress.generate_calls)
 
         make_worker = WithEnvironment(partial(self.worker_class, self._setup), self.worker_environment())
         timeout = self.config.worker_timeout_seconds
@@ -101,6 +100,7 @@ class Policy(PolicyInterface, GenerationInterface):
         """Further models on the same devices."""
         self._generator: SeparateGenerator | None = None
         self._plain_generator: ExportedGenerator | None = None
+        self._close_sampler: Callable[[], object] = lambda: None
         self._finalizer = weakref.finalize(self, _end, self.workers)
         try:
             colocated = self.config.generation.backend is not None and generation_cluster in (None, self.cluster)
@@ -111,7 +111,8 @@ class Policy(PolicyInterface, GenerationInterface):
             states = startup.prepare_transforms(self.workers, self.config, saved, weights, example_rows)
             placements = self.workers.call(passes.start, saved=states, weights_path=weights, optimizer_path=moments)
             self._replicas = Replicas(self.workers, placements, self.config)
-            self._sampler = GenerationDriver(self.pretrained, self.tokenizer, [each.replica for each in placements])
+            self._sampler = OwnSampler(self, [placement.replica for placement in placements])
+            self._close_sampler = weakref.finalize(self, self._sampler.close)  # At exit too, and before the workers.
             self._meter = step_meter(self._replicas, self.pretrained.hf_config)
             if self.config.generation.backend is not None:
                 self._start_generator(self.config.generation.backend, generation_cluster or self.cluster)
@@ -222,31 +223,39 @@ class Policy(PolicyInterface, GenerationInterface):
         With `allow_stale`, a separate generator keeps the version that it has, and does not wait for `train`.
         """
         self._require_head("logprobs")
-        options = resolve_options(self.config.generation, overrides, self.pretrained, self.tokenizer)
-        prompts = with_seeds(self._checked(data), self.config.seed, self._generate_calls)
-        if not greedy and "seeds" not in data:
-            self._generate_calls += 1
+        self._require_alive()
+        prompts, options = self._requests.batch(data, greedy, overrides)
         if self._generator is not None:
             return self._generator.generate(prompts, options, greedy, allow_stale)
         if self._plain_generator is not None:
             if not allow_stale or self._plain_generator.version is None:
                 self.refit()
             return self._plain_generator.generate(prompts, greedy, **overrides)
-        sample = partial(passes.generate, tokenizer=self.tokenizer if options.stop_strings else None)
-        return self._sampler.generate(partial(self.workers.call_each, sample), prompts, options, greedy)
+        return self._sampler.generate(self, prompts, options, greedy)
 
     def submit(
-        self, token_ids: Sequence[int], seed: int | None = None, *, allow_stale: bool = False, **options: Any
+        self,
+        token_ids: Sequence[int],
+        seed: int | None = None,
+        *,
+        on_tokens: OnTokens | None = None,
+        allow_stale: bool = False,
+        **options: Any,
     ) -> Future[Completion]:
-        """See `GenerationInterface`, and `generate` for `allow_stale`."""
+        """See `GenerationInterface`, and `generate` for `allow_stale`.
+
+        A request that is open when the weights change goes on with the new ones, and `weights_versions` says so.
+        """
         self._require_head("logprobs")
-
-        def generate(data: Batch, **keywords: Any) -> tuple[Batch, int]:
-            with self.weights_lock:
-                return self.generate(data, **keywords), self.weights_version
-
-        batcher: Batcher = vars(self).setdefault("_submit_batcher", Batcher())
-        return batcher.submit(generate, self.generate, token_ids, seed, **options)
+        self._require_alive()
+        submission = self._requests.one(token_ids, seed, **options)
+        if self._generator is not None:
+            return self._generator.submit(submission, on_tokens, allow_stale)
+        if self._plain_generator is not None:
+            if not allow_stale or self._plain_generator.version is None:
+                self.refit()
+            return self._plain_generator.submit(token_ids, submission.request.seed, on_tokens=on_tokens, **options)
+        return self._sampler.submit(self, submission, on_tokens)
 
     @property
     def generator(self) -> RolloutGenerator:
@@ -282,13 +291,17 @@ class Policy(PolicyInterface, GenerationInterface):
     def finish_generation(self, *args: Any, **kwargs: Any) -> None:
         if generator := self._generator or self._plain_generator:
             generator.sleep()
+        else:
+            self._sampler.drop_cache(self)
 
     def offload_before_refit(self) -> None:
+        self._sampler.drop_cache(self)
         self.workers.call(passes.offload, model_too=False)
 
     def offload_after_refit(self) -> None:
         if self._generator is not None:
             self._generator.release_policy_memory()
+        self._sampler.drop_cache(self)
         self.workers.call(passes.offload, model_too=True)
 
     def prepare_weights_for_ipc(self) -> Any:
@@ -310,7 +323,7 @@ class Policy(PolicyInterface, GenerationInterface):
     ) -> Future[None]:
         """See `PolicyInterface`. With `background`, training may go on at once, and the future has the outcome."""
         with self._turn():
-            progress = checkpoint.Progress(self._optimizer_steps, self._generate_calls)
+            progress = checkpoint.Progress(self._optimizer_steps, self._requests.calls)
             background = background and not self.named_models.any_trained  # Their folders lie inside this one's.
             saving = self._files.save(progress, weights_path, optimizer_path, tokenizer_path, background)
             self.named_models.save(weights_path, optimizer_path)
@@ -337,6 +350,7 @@ class Policy(PolicyInterface, GenerationInterface):
         if generator is not None:
             generator.shutdown()
         self.named_models.shutdown()
+        self._close_sampler()
         self._finalizer()
         return True
 

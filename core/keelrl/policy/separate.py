@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import logging
 import weakref
+from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from keelrl import discovery
 from keelrl.cluster import Cluster
+from keelrl.completions.result import Completion, OnTokens
 from keelrl.config import GenerationConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import RefitError
@@ -16,6 +19,7 @@ from keelrl.policy.turns import Turns
 from keelrl.refit.generator import RolloutGenerator
 from keelrl.refit.manifest import KvScales
 from keelrl.refit.synchronizer import RefitReport, Synchronizer
+from keelrl.toolkit.generation.sequence import Submission
 
 if TYPE_CHECKING:
     from keelrl.policy.driver import Policy
@@ -36,7 +40,7 @@ class SeparateGenerator:
             if policy.memory_plan is not None:
                 config = config.from_dict(config.to_dict() | {"max_memory_bytes": policy.memory_plan.generator_bytes})
         self.generator = generator_class(cluster, config, policy.tokenizer, colocated=self._colocated)
-        self.generator.restore_weights = partial(type(policy).refit, self._policy)
+        self.generator.take_device = partial(type(self)._take_device, weakref.proxy(self))
         self.turns = Turns(self._policy, self.generator, self._colocated and not config.generation.concurrent)
         self.generator.version = None  # The policy may have been resumed, or transformed.
         self._kv_scales: KvScales = {}
@@ -58,12 +62,12 @@ class SeparateGenerator:
 
     def prepare(self, allow_stale: bool) -> None:
         """Give the generator the device, and the policy's weights unless stale ones will do."""
-        if not allow_stale or self.version is None:
-            with self._policy.weights_lock:
-                if self.version != self._policy.weights_version:
-                    self.refit()
-                    return
-        self.turns.to_generator()
+        if not self._catch_up(allow_stale):
+            self.turns.to_generator()
+
+    def submit(self, submission: Submission, on_tokens: OnTokens | None, allow_stale: bool) -> Future[Completion]:
+        self._catch_up(allow_stale)
+        return self.generator.enqueue(submission, on_tokens)
 
     def refit(self, kv_scales: KvScales | None = None) -> RefitReport:
         """Send the policy's present weights. Scales, once given, go with every later refit too."""
@@ -91,6 +95,24 @@ class SeparateGenerator:
 
     def shutdown(self) -> None:
         self.generator.shutdown()
+
+    def _catch_up(self, allow_stale: bool) -> bool:
+        """Refit if the generator's weights will not do, and say whether that was so."""
+        if allow_stale and self.version is not None:
+            return False
+        with self._policy.weights_lock:
+            behind = self.version != self._policy.weights_version
+            if behind:
+                self.refit()
+            return behind
+
+    def _take_device(self) -> None:
+        # A plan for taking turns has no room for both sides, so the generator then waits for the policy's to end.
+        with self._policy.weights_lock if self._policy.memory_plan else nullcontext():
+            if self.generator.has_discarded:
+                self.refit()
+            else:
+                self.turns.to_generator()
 
     def _rejoin(self) -> None:
         if self.generator.needs_restart:

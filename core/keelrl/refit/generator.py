@@ -3,11 +3,14 @@
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
 from keelrl.cluster import Cluster, Method
+from keelrl.completions.result import Completion, OnTokens
 from keelrl.config import GenerationConfig, PolicyConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import ConfigError, RefitError, WorkerError
@@ -16,11 +19,10 @@ from keelrl.refit import calls
 from keelrl.refit.rollout import RolloutSetup, RolloutWorker
 from keelrl.schema import structure
 from keelrl.toolkit.clusters.local import LocalCluster
-from keelrl.toolkit.generation.driver import GenerationDriver
-from keelrl.toolkit.generation.requests import resolve_options, with_seeds
-from keelrl.toolkit.generation.sampling import Request, Response
+from keelrl.toolkit.generation.driver import GenerationDriver, RequestMaker
+from keelrl.toolkit.generation.requests import resolve_options
+from keelrl.toolkit.generation.sequence import Progress, Request, Response, Submission
 from keelrl.toolkit.hf.pretrained import Pretrained
-from keelrl.toolkit.packing import batching
 
 
 class RolloutGenerator(GenerationInterface):
@@ -51,13 +53,14 @@ class RolloutGenerator(GenerationInterface):
         """Whether the workers have died or frozen."""
         self.has_discarded = False
         """Whether the workers dropped their weights in `vacate`."""
-        self.restore_weights: Callable[[], object] = lambda: None
-        """Set by a policy, to refit a generator that is used after that."""
+        self.take_device: Callable[[], object] = lambda: None
+        """Set by a policy, to make room for a generator that is used after `vacate`, and to refit it if need be."""
+        self._vacated = False
         self._setup = RolloutSetup(
             config=self.config, pretrained=self.pretrained, tokenizer=self.tokenizer, colocated=colocated
         )
         self._replica_size = self.ranks_per_replica()
-        self._calls = 0
+        self._requests = RequestMaker(self.config, self.pretrained, self.tokenizer)
         self._shut_down = False
         if self.cluster.world_size() % self._replica_size:
             raise ConfigError(
@@ -67,7 +70,7 @@ class RolloutGenerator(GenerationInterface):
         resolve_options(self.config.generation, {}, self.pretrained, self.tokenizer)
         self.pretrained.folder()  # One download, rather than one for each rank.
         replica_of_rank = [rank // self._replica_size for rank in range(self.cluster.world_size())]
-        self._sampler = GenerationDriver(self.pretrained, self.tokenizer, replica_of_rank)
+        self._sampler = GenerationDriver(self.pretrained, self.tokenizer, self.cluster, replica_of_rank)
         self._start()
 
     @staticmethod
@@ -86,26 +89,28 @@ class RolloutGenerator(GenerationInterface):
 
     def generate(self, data: Batch, greedy: bool = False, **overrides: Any) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate from the weights of `version`. `overrides` replace keys of the `generation` section."""
-        options = resolve_options(self.config.generation, overrides, self.pretrained, self.tokenizer)
-        batch = batching.checked(data, self.pretrained.vocab_size, self.pretrained.max_length)
-        if self.has_discarded:
-            self.restore_weights()
-        with self.lock:
-            prompts = with_seeds(batch, self.config.seed, self._calls)
-            self._calls += not greedy and "seeds" not in data
+        prompts, options = self._requests.batch(data, greedy, overrides)
+        with self._turn():
             return self.sample(prompts, options, greedy)
+
+    def submit(
+        self, token_ids: Sequence[int], seed: int | None = None, *, on_tokens: OnTokens | None = None, **options: Any
+    ) -> Future[Completion]:
+        """See `GenerationInterface`. A request that is open during a refit goes on with the new weights."""
+        return self.enqueue(self._requests.one(token_ids, seed, **options), on_tokens)
+
+    def enqueue(self, submission: Submission, on_tokens: OnTokens | None) -> Future[Completion]:
+        """Start on a request that has been checked."""
+        self._require_running()
+        return self._sampler.submit(self._turn, partial(self._call_sampler, _advance), submission, on_tokens)
 
     def sample(
         self, prompts: BatchedDataDict[Any], options: GenerationConfig, greedy: bool
     ) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate for prompts that have been checked and have seeds, with options that have their stop ids."""
         with self.lock:
-            self._require_running()
-            if self.version is None:
-                raise RefitError(
-                    f"The {self.name} generator has no whole version of the weights until a refit succeeds."
-                )
-            return self._sampler.generate(partial(self._call, _sample), prompts, options, greedy)
+            sample = partial(self._call_sampler, _sample)
+            return self._sampler.generate(sample, prompts, options, greedy, self._whole_version())
 
     def prepare_for_generation(self, *args: Any, **kwargs: Any) -> None:
         with self.lock:
@@ -120,6 +125,7 @@ class RolloutGenerator(GenerationInterface):
         with self.lock:
             if any(self._call(_discard, [{}] * self.workers.size)) and self.version is not None:
                 self.version, self.has_discarded = None, True
+            self._vacated = True
             self.finish_generation()
 
     def restart(self) -> None:
@@ -132,6 +138,7 @@ class RolloutGenerator(GenerationInterface):
 
     def shutdown(self) -> bool:
         self._shut_down = True
+        self._sampler.pump.close()
         self._finalizer()
         return True
 
@@ -149,6 +156,28 @@ class RolloutGenerator(GenerationInterface):
         if self._shut_down:
             raise WorkerError(f"This {self.name} generator has been shut down.")
 
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Hold the lock, with the device taken back from a policy."""
+        while True:
+            if self._vacated:
+                self.take_device()
+            with self.lock:
+                if not self.has_discarded:  # Else another thread has taken the device since.
+                    self._vacated = False
+                    yield
+                    return
+
+    def _whole_version(self) -> int:
+        self._require_running()
+        if self.version is None:
+            raise RefitError(f"The {self.name} generator has no whole version of the weights until a refit succeeds.")
+        return self.version
+
+    def _call_sampler(self, method: Method, kwargs_per_rank: Sequence[Mapping[str, Any]]) -> tuple[list[Any], int]:
+        version = self._whole_version()
+        return self._call(method, kwargs_per_rank), version
+
     def _call(self, method: Method, kwargs_per_rank: Sequence[Mapping[str, Any]]) -> list[Any]:
         try:
             return self.workers.call_each(method, kwargs_per_rank)
@@ -160,6 +189,11 @@ class RolloutGenerator(GenerationInterface):
 def _sample(worker: RolloutWorker, requests: list[Request], options: GenerationConfig, greedy: bool) -> list[Response]:
     worker.wake()
     return worker.sample(requests, options, greedy)
+
+
+def _advance(worker: RolloutWorker, **work: Any) -> Progress:
+    worker.wake()
+    return worker.advance(**work)
 
 
 def _discard(worker: RolloutWorker) -> bool:

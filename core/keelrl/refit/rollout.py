@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
@@ -15,7 +16,7 @@ from keelrl.errors import RefitError
 from keelrl.refit.manifest import Manifest, Slot
 from keelrl.refit.receiver import Receiver
 from keelrl.toolkit.clusters import current_rank
-from keelrl.toolkit.generation.sampling import Decode, Request, Response
+from keelrl.toolkit.generation.sequence import Decode, Progress, Request, Response, Submission
 
 if TYPE_CHECKING:
     from keelrl.toolkit.hf.pretrained import Pretrained
@@ -60,6 +61,22 @@ class RolloutWorker(ABC):
     @abstractmethod
     def sample(self, requests: Sequence[Request], options: GenerationConfig, greedy: bool) -> list[Response]:
         """Continue each request. The ranks of a replica are given the same ones, and the first rank is believed."""
+
+    def advance(self, arrived: Mapping[int, Submission], cancelled: Collection[int], steps: int) -> Progress:
+        """Optional, for `submit`: take up and give up requests, run about `steps` passes, and report the new tokens.
+
+        Requests stay open from call to call, also across a refit or a sleep. By default, `sample` ends them at once.
+        """
+        responses, alike = {}, defaultdict(list)
+        for number, submission in arrived.items():
+            if submission.top_logprobs:
+                responses[number] = Response(refusal=f"{type(self).__name__} cannot give top_logprobs.")
+            else:
+                alike[repr(submission.options), submission.greedy].append(number)
+        for numbers in alike.values():
+            first, requests = arrived[numbers[0]], [arrived[number].request for number in numbers]
+            responses.update(zip(numbers, self.sample(requests, first.options, first.greedy), strict=False))
+        return Progress(responses)
 
     @abstractmethod
     def open_weights(self, manifest: Manifest) -> Mapping[str, Slot]:

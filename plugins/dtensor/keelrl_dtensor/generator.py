@@ -1,16 +1,19 @@
 """The generator `hf`: whole copies of a transformers model, in rollout workers of their own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import cast
 
 from keelrl import GenerationConfig, PolicyConfig, RefitError, device
 from keelrl.refit import Manifest, RolloutGenerator, RolloutSetup, RolloutWorker, Slot, is_kv_scale
 from keelrl.toolkit.clusters import make_alone
-from keelrl.toolkit.generation import Request, Response
+from keelrl.toolkit.generation import Progress, Request, Response, Submission
 from keelrl.toolkit.worker import WorkerSetup, passes
 from keelrl_dtensor import compat
 from keelrl_dtensor.worker import DTensorWorker
+
+# The cache is dropped whenever the weights are opened, so the engine need not be told their version.
+_ANY_VERSION = 0
 
 
 class HfRolloutWorker(RolloutWorker):
@@ -23,6 +26,8 @@ class HfRolloutWorker(RolloutWorker):
             precision=setup.precision,
             share_prefixes=setup.config.share_prefixes,
             max_tokens_per_micro_batch=setup.config.max_tokens_per_micro_batch,
+            max_memory_bytes=setup.config.max_memory_bytes,
+            generation={"kv_cache_bytes": setup.config.generation.kv_cache_bytes},
         )
         plain = WorkerSetup(
             config=config, pretrained=setup.pretrained, init_optimizer=False, init_reference_model=False
@@ -34,9 +39,15 @@ class HfRolloutWorker(RolloutWorker):
                 parameter.data = parameter.data.to(self.dtype)
 
     def sample(self, requests: Sequence[Request], options: GenerationConfig, greedy: bool) -> list[Response]:
-        return passes.generate(self._worker, requests, options, greedy, self.setup.tokenizer) or []
+        return passes.generate(self._worker, requests, options, greedy, self.setup.tokenizer, _ANY_VERSION) or []
+
+    def advance(self, arrived: Mapping[int, Submission], cancelled: Collection[int], steps: int) -> Progress:
+        return cast(
+            Progress, passes.advance(self._worker, arrived, cancelled, steps, self.setup.tokenizer, _ANY_VERSION)
+        )
 
     def open_weights(self, manifest: Manifest) -> Mapping[str, Slot]:
+        self._worker.engine.drop_cache()
         shards = {shard.name: shard for shard in self._worker.weight_shards()}
         for name, spec in manifest.items():
             own = shards[name].shape if name in shards else None
@@ -45,6 +56,7 @@ class HfRolloutWorker(RolloutWorker):
         return {name: Slot(shard.box, shard.data.dtype, shard.data) for name, shard in shards.items()}
 
     def sleep(self) -> None:
+        self._worker.engine.drop_cache()
         self._worker.place(model=False)
         device.release_cached_memory()
 

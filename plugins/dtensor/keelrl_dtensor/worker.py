@@ -123,13 +123,12 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             experts_cast(self.model),
             tuned_linears(self.model),
         ):
-            if self.route.obstacle is None and self.runner.is_hybrid:
-                with plain_attention(self.model):
-                    yield PlainDecoder(self.runner, self._whole_logits, self.device, use_cache=False)
-            elif self.route.obstacle is None:
-                yield TreeDecoder(self._next_logits, self.device, micro_batch_limits(self.config, self.placement))
-            else:
-                yield PlainDecoder(self.runner, self._whole_logits, self.device, self.route.cache_works)
+            limits = micro_batch_limits(self.config, self.placement)
+            if self.route.obstacle is None and not self.runner.is_hybrid:
+                yield TreeDecoder(self._next_logits, self.device, limits)
+                return
+            with plain_attention(self.model) if self.route.obstacle is None else nullcontext():
+                yield PlainDecoder(self.runner, self._whole_logits, self.device, self.route.plain_rules, limits.tokens)
 
     def place(self, *, model: bool | None = None, optimizer: bool | None = None) -> None:
         stays_on_host = self.options.cpu_offload and self.mesh.fsdp is not None
@@ -187,6 +186,9 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         pretrained, parallel = self.setup.pretrained, self.config.parallel
         with in_float32(self.runner, self.parts.blocks):
             self.route = choose_route(self.runner, pretrained.vocab_size, pretrained.max_length, self.device)
+        if self.route.obstacle is None and not self.runner.is_hybrid and self.config.head == "logprobs":
+            with torch.no_grad(), self._autocast(keep_casts=False):
+                self.engine.measure_layers(self._next_logits, self.device)
         reshard([*self.parts.blocks, self.runner])
         obstacle, own_head = self.route.obstacle, self.runner.logit_transform is None
         if obstacle and parallel.context > 1:

@@ -30,6 +30,12 @@ def can_attend_by_node() -> bool:
     return hasattr(torch.ops.aten, _FLASH) and hasattr(torch.ops.aten, f"{_FLASH}_backward")
 
 
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Return what SDPA does, and the log of each softmax's denominator."""
+    output, log_sum = getattr(torch.ops.aten, _FLASH)(query, key, value, attn_mask=mask, scale=scale)
+    return output, log_sum
+
+
 def nodes_of(pack: Pack) -> list[Node]:
     held = pack.prefix_length
     cuts, subtree_end = {-held, 0, len(pack)}, np.zeros(held + len(pack), np.int64)

@@ -1,9 +1,9 @@
-"""Sampling, for every backend and generator."""
+"""Sampling, for every backend and generator: a scheduler, a paged cache, and the drivers' side of both."""
 
 from keelrl.compat import moved_names
 from keelrl.toolkit.generation.decoding import Decoder, TreeDecoder
-from keelrl.toolkit.generation.sampling import Request, Response, StopRule
+from keelrl.toolkit.generation.sequence import Progress, Request, Response, SequenceState, StopRule, Submission
 
-__all__ = ["Decoder", "Request", "Response", "StopRule", "TreeDecoder"]
+__all__ = ["Decoder", "Progress", "Request", "Response", "SequenceState", "StopRule", "Submission", "TreeDecoder"]
 
 __getattr__ = moved_names(__name__)

@@ -1,20 +1,20 @@
-"""Prefill and decoding for any model that takes an `Attention`."""
+"""What a backend gives the engine: a function of tokens, positions and an attention, or a decoder of its own."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from keelrl.toolkit.attention.tree import Attention
-from keelrl.toolkit.generation.kv_cache import KVCache
-from keelrl.toolkit.packing.pack import Pack
-from keelrl.toolkit.packing.planner import Limits, Row, plan, shared_length
+from keelrl.config import GenerationConfig
+from keelrl.toolkit.generation.blocks import BlockManager
+from keelrl.toolkit.generation.kv_cache import NextLogits, PagedCache, measure, page_size_for
+from keelrl.toolkit.generation.scheduler import Scheduler, Step
+from keelrl.toolkit.generation.sequence import Request, SequenceState, Submission
+from keelrl.toolkit.packing.planner import Limits, Row
 
-NextLogits = Callable[[Tensor, Tensor, Attention, Tensor], Tensor]
-"""Maps `tokens [T]`, `positions [T]`, their attention, and indices `[R]` into them, to whole logits `[R, V]`."""
+_UNBOUNDED = 1 << 40
 
 
 class Decoder(Protocol):
@@ -30,50 +30,45 @@ class Decoder(Protocol):
         """Go on with only these rows, in this order."""
 
 
+@runtime_checkable
+class SizedDecoder(Decoder, Protocol):
+    """A `Decoder` that knows its memory, and that can go on with its rows in a later `worker.decoder()`."""
+
+    def cache_bytes(self, prompt_lengths: Sequence[int], new_tokens: int) -> int:
+        """Return the most that such rows take, when each gains up to `new_tokens`."""
+
+
 class TreeDecoder:
-    """A `Decoder` that prefills prompts as a prefix tree, and runs the model on live rows only."""
+    """Any model that takes an `Attention`. The engine runs `next_logits` itself, on its paged cache.
+
+    The methods of a `Decoder` are for code that wraps this one. They share prefixes too, but know no budget.
+    """
 
     def __init__(self, next_logits: NextLogits, device: torch.device, limits: Limits) -> None:
-        self._next_logits, self._device, self._limits = next_logits, device, limits
+        self.next_logits, self.device, self.limits = next_logits, device, limits
 
     def start(self, prompts: Sequence[Row]) -> Tensor:
-        groups = _group_equal(prompts) if self._limits.share_prefixes else [[row] for row in range(len(prompts))]
-        distinct = [prompts[group[0]] for group in groups]
-        prompt_of = np.empty(len(prompts), np.int64)
-        for index, group in enumerate(groups):
-            prompt_of[group] = index
-        prefix = self._common_prefix(distinct)
-        self._cache = KVCache(len(prefix), np.array([len(prompt) for prompt in distinct]), prompt_of, self._device)
-
-        batches = plan(distinct, self._limits)[0]
-        logits: list[Tensor] = []
-        for batch in batches:
-            pack = Pack.of([distinct[index] for index in batch], self._limits.share_prefixes)
-            if logits and len(prefix):
-                pack = pack.after(Pack.of([prefix]))
-            last = torch.tensor([branch.path[-1] for branch in pack.branches], device=self._device)
-            tokens, positions = pack.tokens.to(self._device), pack.positions.to(self._device)
-            logits.append(self._next_logits(tokens, positions, self._cache.prefill(pack, batch), last))
-        return torch.cat(logits)[torch.from_numpy(np.argsort(np.concatenate(batches))[prompt_of]).to(self._device)]
+        shapes, options = measure(self.next_logits, self.device), GenerationConfig(batch_size=len(prompts))
+        self._cache = PagedCache(shapes, BlockManager(page_size_for(shapes), _UNBOUNDED), self.device)
+        self._rows = [SequenceState(Submission(Request(prompt, 0, _UNBOUNDED), options), None) for prompt in prompts]
+        scheduler = Scheduler(self._cache.blocks, deque(self._rows), self.limits.share_prefixes)
+        logits: dict[SequenceState, Tensor] = {}
+        while len(logits) < len(prompts):
+            step = scheduler.schedule(self.limits.tokens)
+            logits.update(zip(step.sampled, self._cache.forward(self.next_logits, step), strict=True))
+            scheduler.running = [row for row in scheduler.running if row not in logits]
+        return torch.stack([logits[row] for row in self._rows])
 
     def step(self, tokens: Tensor) -> Tensor:
-        positions, attention = self._cache.advance()
-        return self._next_logits(tokens, positions, attention, torch.arange(len(tokens), device=self._device))
+        step = Step()
+        for row in self._rows:
+            self._cache.blocks.grow(row, row.computed + 1)
+            step.add(row, 1)
+        return self._cache.forward(self.next_logits, step, tokens)
 
     def keep(self, rows: Sequence[int]) -> None:
-        self._cache.keep(np.array(rows, np.int64))
-
-    def _common_prefix(self, prompts: list[Row]) -> Row:
-        """Return what all prompts begin with, if that is enough to be worth two more matmuls in each layer."""
-        length = min(shared_length(prompts[0], prompt[:-1]) for prompt in prompts)
-        worthwhile = self._limits.share_prefixes and length * (len(prompts) - 1) > self._limits.pass_cost
-        return prompts[0][: length if worthwhile else 0]
-
-
-def _group_equal(prompts: Sequence[Row]) -> list[list[int]]:
-    """Group the rows of equal prompts. An outsize group is split, since every group gets the seats of the largest."""
-    equal = defaultdict(list)
-    for row, prompt in enumerate(prompts):
-        equal[prompt.tobytes()].append(row)
-    most = 2 * len(prompts) // len(equal)
-    return [rows[start : start + most] for rows in equal.values() for start in range(0, len(rows), most)]
+        kept = [self._rows[row] for row in rows]
+        for row in self._rows:
+            if row not in kept:
+                self._cache.blocks.release(row)
+        self._rows = kept

@@ -1,163 +1,145 @@
-"""Keys and values for decoding, each held once: a prefix that all prompts share, each prompt, and each row's own."""
+"""The tensors of the paged cache, and the attention that fills and reads them."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
-from keelrl.toolkit.attention.tree import Attention, AttentionOptions, Reach, TreeAttention
-from keelrl.toolkit.packing.pack import Pack
-from keelrl.toolkit.packing.planner import Row
+from keelrl import device
+from keelrl.toolkit.attention.tree import Attention, AttentionOptions
+from keelrl.toolkit.generation import fused_route
+from keelrl.toolkit.generation.blocks import BlockManager
+from keelrl.toolkit.generation.plain_route import PlainRoute
+from keelrl.toolkit.generation.sampling import upload
+from keelrl.toolkit.generation.scheduler import Step
 
-# The room for each row's own tokens starts at this many and doubles, so a generous `max_new_tokens` costs nothing.
-_FIRST_CAPACITY = 64
-_NEVER_REACHED = 1 << 40
+NextLogits = Callable[[Tensor, Tensor, Attention, Tensor], Tensor]
+"""Maps `tokens [T]`, `positions [T]`, their attention, and indices `[R]` into them, to whole logits `[R, V]`."""
 
-
-@attrs.define
-class _Layer:
-    """Pairs of keys and values, each `[owners, H_kv, positions, D]`."""
-
-    prefix: list[Tensor]
-    prompts: list[Tensor]
-    own: list[Tensor] = attrs.field(factory=list)
+SMALL_PAGE = 16
+_CLEARED_AT_ONCE = 16
 
 
-class KVCache:
-    """Row `i` continues prompt `prompt_of[i]`. Layers are told apart by the order of their calls."""
+@attrs.frozen
+class LayerShape:
+    """What one call of attention keeps of a token."""
 
-    def __init__(self, prefix_length: int, prompt_lengths: Row, prompt_of: Row, device: torch.device) -> None:
-        self._prefix_length, self._prompt_lengths, self._device = prefix_length, prompt_lengths, device
-        self._longest = int(prompt_lengths.max())
-        self._layers: list[_Layer] = []
-        self._steps = 0
-        self._arrange(prompt_of)
+    heads: int
+    widths: tuple[int, int]
+    """Of a key and of a value."""
+    dtype: torch.dtype
+    fused: bool
 
-    def prefill(self, pack: Pack, prompts: Sequence[int]) -> Attention:
-        """Return an attention for a pack of these prompts that fills the cache. The first pack includes the prefix."""
-        tree, calls = TreeAttention(pack, self._device), itertools.count()
-        paths = [branch.path[self._prefix_length :] for branch in pack.branches]
-        tokens = self._on_device(np.concatenate(paths))
-        owners = self._on_device(np.repeat(prompts, [len(path) for path in paths]))
-        places = self._on_device(np.concatenate([np.arange(len(path)) for path in paths]))
-
-        def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            parts = [key.to(value.dtype), value]
-            if (index := next(calls)) == len(self._layers):
-                self._layers.append(self._new_layer(parts))
-            layer = self._layers[index]
-            for held, part in zip(layer.prompts, parts, strict=True):
-                held[owners, :, places] = part[tokens]
-            if pack.shared_prefix:
-                parts = [
-                    torch.cat([held[0].transpose(0, 1), new]) for held, new in zip(layer.prefix, parts, strict=True)
-                ]
-            return tree(query, parts[0], parts[1], options)
-
-        return attention
-
-    def advance(self) -> tuple[Tensor, Attention]:
-        """Return the positions of one more token in each row, and the attention for those tokens."""
-        self._steps += 1
-        own = self._first_own_position + torch.arange(self._steps, device=self._device)
-        layers = iter(self._layers)
-
-        @cache
-        def mask(reach: Reach) -> Tensor:
-            visible = reach.visible(own[:, -1:], torch.cat([self._prompt_positions, own], 1))
-            return torch.where(visible, 0.0, -torch.inf)[:, None, None]
-
-        def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            layer = next(layers)
-            levels = [(self._by_prefix, layer.prefix)] if self._prefix_length else []
-            levels += [(self._by_prompt, layer.prompts), (torch.matmul, self._append(layer, key, value))]
-            return _attend(query.to(value.dtype), levels, mask(options.reach), options)
-
-        return own[:, -1], attention
-
-    def keep(self, rows: Row) -> None:
-        """Go on with only these rows, in this order."""
-        moved = np.flatnonzero(rows != np.arange(len(rows)))
-        to, source = self._on_device(moved), self._on_device(rows[moved])
-        for layer in self._layers:
-            for held in layer.own:
-                held[to] = held[source]
-            layer.own = [held[: len(rows)] for held in layer.own]
-
-        prompt_of = self._prompt_of[rows]
-        live, renumbered = np.unique(prompt_of, return_inverse=True)
-        if 2 * len(live) <= len(self._prompt_lengths):
-            kept = self._on_device(live)
-            for layer in self._layers:
-                layer.prompts = [held[kept] for held in layer.prompts]
-            self._prompt_lengths, prompt_of = self._prompt_lengths[live], renumbered
-        self._arrange(prompt_of)
-
-    def _on_device(self, indices: Row) -> Tensor:
-        return torch.from_numpy(indices).to(self._device)
-
-    def _new_layer(self, parts: list[Tensor]) -> _Layer:
-        count, width = len(self._prompt_lengths), self._longest - self._prefix_length
-        return _Layer(
-            [
-                part[None, : self._prefix_length].transpose(1, 2).clone(memory_format=torch.contiguous_format)
-                for part in parts
-            ],
-            [part.new_zeros(count, part.shape[1], width, part.shape[2]) for part in parts],
-        )
-
-    def _arrange(self, prompt_of: Row) -> None:
-        self._prompt_of = prompt_of
-        self._by_prefix = _matmul_by_owner(np.zeros_like(prompt_of), 1, self._device)
-        self._by_prompt = _matmul_by_owner(prompt_of, len(self._prompt_lengths), self._device)
-        self._first_own_position = self._on_device(self._prompt_lengths[prompt_of, None])
-        positions = torch.arange(self._longest, device=self._device)
-        self._prompt_positions = positions.where(positions < self._first_own_position, _NEVER_REACHED)
-
-    def _append(self, layer: _Layer, key: Tensor, value: Tensor) -> list[Tensor]:
-        if not layer.own:
-            layer.own = [value.new_empty(*part.shape[:2], _FIRST_CAPACITY, part.shape[2]) for part in (key, value)]
-        elif self._steps > layer.own[0].shape[2]:
-            layer.own = [torch.cat([held, torch.empty_like(held)], 2) for held in layer.own]
-        for held, part in zip(layer.own, (key, value), strict=True):
-            held[:, :, self._steps - 1] = part
-        return [held[:, :, : self._steps] for held in layer.own]
+    @property
+    def bytes_per_token(self) -> int:
+        return self.heads * sum(self.widths) * self.dtype.itemsize
 
 
-_Matmul = Callable[[Tensor, Tensor], Tensor]
-"""Multiplies each row's `[H_kv, heads of each, X]` by its owner's `[H_kv, X, Y]`."""
+def measure(next_logits: NextLogits, where: torch.device) -> list[LayerShape]:
+    """Run one token, to see this rank's calls of attention. Layers are told apart by the order of those."""
+    shapes = []
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        fused = fused_route.can_fuse(query, key, value, options)
+        shapes.append(LayerShape(key.shape[1], (key.shape[2], value.shape[2]), value.dtype, fused))
+        return value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+
+    zero = torch.zeros(1, dtype=torch.long, device=where)
+    next_logits(zero, zero + 1, attention, zero)  # Any position serves. At 0, it would pass for the start of a row.
+    return shapes
 
 
-def _attend(
-    query: Tensor, levels: list[tuple[_Matmul, list[Tensor]]], mask: Tensor, options: AttentionOptions
-) -> Tensor:
-    """Take one softmax over the keys of all levels."""
-    grouped = query.unflatten(1, (levels[0][1][0].shape[1], -1))
-    products = [matmul(grouped, keys.mT) for matmul, (keys, _) in levels]
-    weights = options.weights(torch.cat(products, -1)[..., None, :], query.shape[-1], mask[..., None, :])[..., 0, :]
-    shares = weights.split([each.shape[-1] for each in products], -1)
-    first, *others = (matmul(share, values) for share, (matmul, (_, values)) in zip(shares, levels, strict=True))
-    return sum(others, first).flatten(1, 2)
+def page_size_for(shapes: Sequence[LayerShape]) -> int:
+    return fused_route.PAGE_SIZE if any(shape.fused for shape in shapes) else SMALL_PAGE
 
 
-def _matmul_by_owner(owner_of: Row, owners: int, device: torch.device) -> _Matmul:
-    """Give each row a seat beside its owner, so that one matmul serves all the rows of an owner."""
-    order = np.argsort(owner_of, kind="stable")
-    seat = np.empty_like(order)
-    seat[order] = np.arange(len(order)) - np.searchsorted(owner_of[order], owner_of[order])
-    row_at = np.zeros((owners, seat.max() + 1), np.int64)
-    row_at[owner_of, seat] = np.arange(len(order))
-    if np.array_equal(row_at.ravel(), np.arange(len(order))):
-        return lambda rows, shared: _seated_matmul(rows.unflatten(0, (owners, -1)), shared).flatten(0, 1)
-    seated, owner_index, seat_index = (torch.from_numpy(each).to(device) for each in (row_at, owner_of, seat))
-    return lambda rows, shared: _seated_matmul(rows[seated], shared)[owner_index, seat_index]
+class PagedCache:
+    """For each layer, keys and values as `[pages, H_kv, page, D]`. It starts with no pages."""
+
+    def __init__(
+        self, shapes: Sequence[LayerShape], blocks: BlockManager, where: torch.device, page_bytes: int = 0
+    ) -> None:
+        self.shapes, self.blocks, self.page_size, self.device = shapes, blocks, blocks.page_size, where
+        self.page_bytes = page_bytes
+        """On the rank where a page is largest."""
+        self.pages = self._cleared = 0
+        self.layers = [[self._allocate(shape, width) for width in shape.widths] for shape in shapes]
+
+    def forward(self, next_logits: NextLogits, step: Step, tokens: Tensor | None = None) -> Tensor:
+        """Run a step, and return the logits of each sequence that it samples. `tokens` may be on the device already."""
+        self.reserve(self.blocks.touched)
+        self._clear_up_to(self.blocks.touched)
+        if tokens is None:
+            ids = [sequence.ids(start)[: end - start] for sequence, start, end in step.chunks]
+            tokens = upload(np.concatenate(ids), self.device)
+        # A pass that samples nothing still asks for one row, since a backend need not expect none.
+        wanted, rows = np.unique([*step.sampled.values()] or [0], return_inverse=True)
+        attention = PagedAttention(self, step)
+        logits = next_logits(tokens, attention.positions, attention, upload(wanted, self.device))
+        if np.array_equal(rows, np.arange(len(wanted))):
+            return logits[: len(step.sampled)]
+        return logits[upload(rows, self.device)]
+
+    def reserve(self, pages: int) -> None:
+        """Grow to at least `pages`. One tensor moves at a time, and the host pays only for pages that get used."""
+        if pages <= self.pages:
+            return
+        self.pages = min(max(pages, 2 * self.pages), self.blocks.capacity)
+        for shape, layer in zip(self.shapes, self.layers, strict=True):
+            for index, width in enumerate(shape.widths):
+                grown = self._allocate(shape, width)
+                grown[: self._cleared] = layer[index][: self._cleared]
+                layer[index] = grown
+
+    def _clear_up_to(self, pages: int) -> None:
+        """Zero pages before their first use, since a masked NaN would still spoil a sum."""
+        if pages > self._cleared:
+            end = self.pages if device.is_accelerator(self.device) else min(pages + _CLEARED_AT_ONCE, self.pages)
+            for layer in self.layers:
+                for held in layer:
+                    held[self._cleared : end].zero_()
+            self._cleared = end
+
+    def _allocate(self, shape: LayerShape, width: int) -> Tensor:
+        empty = partial(torch.empty, dtype=shape.dtype, device=self.device)
+        if shape.fused:
+            return empty(self.pages, self.page_size, shape.heads, width).transpose(1, 2)
+        return empty(self.pages, shape.heads, self.page_size, width)
 
 
-def _seated_matmul(seated: Tensor, shared: Tensor) -> Tensor:
-    product = seated.transpose(1, 2).flatten(2, 3) @ shared
-    by_seat: Tensor = product.unflatten(2, (seated.shape[1], -1))
-    return by_seat.transpose(1, 2)
+class PagedAttention:
+    """The `Attention` of one step. Whatever it needs besides a layer's own tensors is built once, for all layers."""
+
+    def __init__(self, cache: PagedCache, step: Step) -> None:
+        self.step, self._cache = step, cache
+        self._layers = zip(cache.shapes, cache.layers, strict=True)
+        self._routes: dict[Hashable, fused_route.FusedRoute | PlainRoute] = {}
+        size, positions, slots = cache.page_size, list[int](), list[int]()
+        for sequence, start, end in step.chunks:
+            positions += range(start, end)
+            slots += [sequence.pages[at // size] * size + at % size for at in range(start, end)]
+        columns = [np.array(positions)]
+        for each in (slots, step.copies.keys(), step.copies.values()):
+            columns += np.divmod(np.fromiter(each, np.int64), size)
+        self.positions, *places = upload(np.concatenate(columns), cache.device).split([*map(len, columns)])
+        self._new, self._copied_to, self._copied_from = ((places[at], slice(None), places[at + 1]) for at in (0, 2, 4))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, /) -> Tensor:
+        shape, (keys, values) = next(self._layers)
+        for held, new in ((keys, key), (values, value)):
+            held[self._new] = new.to(shape.dtype)
+            if self.step.copies:
+                held[self._copied_to] = held[self._copied_from]
+
+        kind = None if shape.fused else (shape, query.shape[1], options.reach, options.softcap)
+        if kind not in self._routes:
+            self._routes[kind] = (
+                fused_route.FusedRoute(self.step.chunks, keys.device)
+                if shape.fused
+                else PlainRoute(self.step.chunks, query.shape[1], keys, options)
+            )
+        with torch.autocast(keys.device.type, enabled=False):
+            return self._routes[kind](query.to(shape.dtype), keys, values, options)

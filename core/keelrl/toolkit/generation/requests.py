@@ -11,10 +11,9 @@ from keelrl.config import GenerationConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import ConfigError, DataError
 from keelrl.schema import structure, unstructure
-from keelrl.toolkit.generation.sampling import Request, Response
+from keelrl.toolkit.generation.sequence import Request, Response
 from keelrl.toolkit.hf.pretrained import Pretrained
 from keelrl.toolkit.packing.batching import token_rows
-from keelrl.toolkit.packing.planner import Limits, plan
 
 
 def resolve_options(
@@ -79,14 +78,3 @@ def pad_id(tokenizer: Any, pretrained: Pretrained) -> int:
     """Return an id to pad outputs with: the tokenizer's, if the model can embed it."""
     own = getattr(tokenizer, "pad_token_id", None)
     return own if isinstance(own, int) and 0 <= own < pretrained.vocab_size else 0
-
-
-def deal_requests(requests: Sequence[Request], replicas: int) -> list[list[int]]:
-    """Split requests by their expected work, keeping the samples of a prompt together where balance allows."""
-    # What a row will generate is its own, so it stands in as tokens that no other row has.
-    rows = [
-        torch.cat([torch.from_numpy(request.prompt), torch.full((request.max_new_tokens,), -1 - row)]).numpy()
-        for row, request in enumerate(requests)
-    ]
-    shares = plan(rows, Limits(tokens=sum(map(len, rows))), replicas)
-    return [[row for rows in share for row in rows] for share in shares]

@@ -1,117 +1,120 @@
-"""The sampling loop of every backend."""
+"""From logits to tokens, each row as its own options say, with nothing read back from the device."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from keelrl import device
-from keelrl.config import GenerationConfig
-from keelrl.toolkit.generation.decoding import Decoder
-from keelrl.toolkit.packing.planner import Row
-
-Decode = Callable[[list[int]], str]
+from keelrl.toolkit.generation.sequence import SequenceState
 
 _BLOCK = 128
+_DIGIT_BITS = 10
+_MASS_UNIT = 2.0**50
 
 
-@attrs.frozen(eq=False)
-class Request:
-    """One row to continue. Its draws depend on its seed alone, not on the rows beside it or on the layout."""
+class Draw(NamedTuple):
+    """One token for each row."""
 
-    prompt: Row
-    seed: int
-    max_new_tokens: int
-
-
-@attrs.define
-class Response:
-    tokens: list[int] = attrs.field(factory=list)
-    logprobs: list[float] = attrs.field(factory=list)
-    truncated: bool = True
+    tokens: Tensor
+    logprobs: Tensor
+    top_logprobs: Tensor
+    top_tokens: Tensor
 
 
-class StopRule:
-    """Says whether the newest token ends a response."""
-
-    def __init__(self, options: GenerationConfig, decode: Decode | None) -> None:
-        self._options, self._decode = options, decode
-        self._ids = frozenset(options.stop_token_ids or ())
-        # A token is at least one byte, so this many cover any stop string, with one before it for context.
-        self._tail = max((len(string.encode()) for string in options.stop_strings), default=0) + 1
-
-    def __call__(self, tokens: list[int]) -> bool:
-        if len(tokens) < self._options.min_new_tokens:
-            return False
-        if tokens[-1] in self._ids:
-            return True
-        if not self._options.stop_strings or self._decode is None:
-            return False
-        now, before = self._decode(tokens[-self._tail :]), self._decode(tokens[-self._tail : -1])
-        return any(now.count(string) > before.count(string) for string in self._options.stop_strings)
+class _Rule(NamedTuple):
+    temperature: float
+    top_k: int | None
+    top_p: float
+    greedy: bool
+    banned: tuple[int, ...]
 
 
-def sample(
-    decoder: Decoder, requests: Sequence[Request], options: GenerationConfig, greedy: bool, decode: Decode | None = None
-) -> list[Response]:
-    """Continue every request, `options.batch_size` at a time."""
-    responses = [Response() for _ in requests]
-    pending = [pair for pair in zip(requests, responses, strict=True) if pair[0].max_new_tokens > 0]
-    for start in range(0, len(pending), options.batch_size):
-        _sample_batch(decoder, pending[start : start + options.batch_size], options, greedy, StopRule(options, decode))
-    return responses
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued there."""
+    return torch.from_numpy(values).to(device, non_blocking=True)
 
 
-def _sample_batch(
-    decoder: Decoder, live: list[tuple[Request, Response]], options: GenerationConfig, greedy: bool, stops: StopRule
-) -> None:
-    logits = decoder.start([request.prompt for request, _ in live])
-    longest = max(request.max_new_tokens for request, _ in live)
-    draws = np.stack([np.random.default_rng(request.seed).random(longest, np.float32) for request, _ in live])
-    uniforms = torch.from_numpy(draws).to(logits.device)
-    stop_ids = torch.tensor(options.stop_token_ids or (), dtype=torch.long, device=logits.device)
-    unread: list[tuple[Tensor, Tensor]] = []
-    next_limit = min(request.max_new_tokens for request, _ in live)
+def draw(logits: Tensor, sequences: Sequence[SequenceState], unread: int = 0) -> Draw:
+    """Draw the next token of each sequence, which has `unread` tokens that are still on the device."""
+    rows_by_rule, points = defaultdict(list), np.empty(len(sequences), np.float32)
+    for row, sequence in enumerate(sequences):
+        options, index = sequence.options, len(sequence.tokens) + unread
+        banned = tuple(options.stop_token_ids or ()) if index < options.min_new_tokens else ()
+        rule = _Rule(options.temperature, options.top_k, options.top_p, sequence.submission.greedy, banned)
+        rows_by_rule[rule].append(row)
+        points[row] = sequence.uniforms[index]
+    uniforms = upload(points, logits.device)
+    top = max(sequence.submission.top_logprobs for sequence in sequences)
+    if len(rows_by_rule) == 1:
+        return _draw_alike(logits, uniforms, rule, top)
 
-    for step in range(longest):
-        logprobs = (logits if options.temperature == 1 else logits / options.temperature).log_softmax(-1)
-        if step < options.min_new_tokens:
-            logprobs.index_fill_(1, stop_ids, -torch.inf)
-        tokens = logprobs.argmax(-1) if greedy else _draw(_truncate(logprobs, options), uniforms[:, step])
-        unread.append((tokens, logprobs.gather(1, tokens[:, None])[:, 0]))
-
-        if len(unread) == device.decode_steps_between_syncs() or step + 1 == next_limit:
-            kept = _fill_gaps(_read_back(unread, live, stops))
-            unread.clear()
-            if not kept:
-                return
-            if len(kept) < len(live):
-                decoder.keep(kept)
-                live, tokens, uniforms = [live[row] for row in kept], tokens[kept], uniforms[kept]
-                next_limit = min(request.max_new_tokens for request, _ in live)
-        logits = decoder.step(tokens)
+    order = upload(np.concatenate(list(rows_by_rule.values())), logits.device)
+    groups = zip(rows_by_rule, order.split([*map(len, rows_by_rule.values())]), strict=True)
+    draws = [_draw_alike(logits[rows], uniforms[rows], rule, top) for rule, rows in groups]
+    back = order.argsort()
+    return Draw(*(torch.cat(parts)[back] for parts in zip(*draws, strict=True)))
 
 
-def _truncate(logprobs: Tensor, options: GenerationConfig) -> Tensor:
+def read_back(draws: Sequence[Draw], sequences: Sequence[SequenceState]) -> None:
+    """Add the tokens of several steps to their sequences, each up to its stop. This waits for the device."""
+    columns = [torch.stack(parts, 1) for parts in zip(*draws, strict=True)]
+    ids = torch.cat([columns[0][..., None], columns[3]], -1).tolist()
+    logprobs = torch.cat([columns[1][..., None], columns[2]], -1).tolist()
+    for row, sequence in enumerate(sequences):
+        wanted = sequence.submission.top_logprobs
+        for (token, *top_tokens), (logprob, *top_logprobs) in zip(ids[row], logprobs[row], strict=True):
+            if not sequence.finished:
+                sequence.append(token, logprob, dict(zip(top_tokens[:wanted], top_logprobs[:wanted], strict=True)))
+
+
+def _draw_alike(logits: Tensor, uniforms: Tensor, rule: _Rule, top: int) -> Draw:
+    logprobs = (logits if rule.temperature == 1 else logits / rule.temperature).log_softmax(-1)
+    likeliest = logprobs.topk(top)
+    if rule.banned:
+        logprobs.index_fill_(1, upload(np.array(rule.banned), logits.device), -torch.inf)
+    tokens = logprobs.argmax(-1) if rule.greedy else _invert(_truncate(logprobs, rule), uniforms)
+    return Draw(tokens, logprobs.gather(1, tokens[:, None])[:, 0], *likeliest)
+
+
+def _truncate(logprobs: Tensor, rule: _Rule) -> Tensor:
     """Return the probabilities that are left after top-k and then top-p."""
-    if options.top_k is not None and options.top_k < logprobs.shape[1]:
-        logprobs = logprobs.masked_fill(logprobs < logprobs.topk(options.top_k).values[:, -1:], -torch.inf)
+    if rule.top_k is not None and rule.top_k < logprobs.shape[1]:
+        logprobs = logprobs.masked_fill(logprobs < logprobs.topk(rule.top_k).values[:, -1:], -torch.inf)
     probabilities = logprobs.softmax(-1)
-    if options.top_p < 1:
-        ranked, order = probabilities.sort(descending=True, stable=True)
-        probabilities.scatter_(1, order, ranked * (ranked.cumsum(-1) - ranked < options.top_p))
-    return probabilities
+    return probabilities * _in_nucleus(probabilities, rule.top_p) if rule.top_p < 1 else probabilities
 
 
-def _draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+def _in_nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    """Mark the tokens whose likelier ones hold less than `top_p`. Of equals, the lower id counts as likelier.
+
+    Floats from 0 to 1 have 30 bits, and rank as those do. So three histograms of the mass, by ten bits each, find the
+    least probability that is kept, with no sort. Mass is in whole numbers, whose sums do not depend on their order.
+    """
+    bits, mass = probabilities.view(torch.int32), (probabilities * _MASS_UNIT).long()
+    wanted = mass.sum(-1, keepdim=True).clamp(max=max(1, int(top_p * _MASS_UNIT)))
+    least, digits = torch.zeros_like(bits[:, :1]), 1 << _DIGIT_BITS
+    for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
+        # Bins run from likely to unlikely. The first and the last take what lies outside the range that is left.
+        bins = (digits - ((bits - least) >> shift)).clamp_(0, digits + 1).long()
+        running = mass.new_zeros(len(mass), digits + 2).scatter_add_(1, bins, mass).cumsum(-1)
+        found = torch.searchsorted(running, wanted).clamp(1, digits)
+        least = least + ((digits - found) << shift).int()
+    ties = bits == least
+    tied_mass = mass * ties
+    likelier = running.gather(1, found - 1) + tied_mass.cumsum(-1) - tied_mass
+    return (bits > least) | (ties & (likelier < wanted))
+
+
+def _invert(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     """Find a block of tokens and then a token in it, since a running sum over a whole vocabulary is slow."""
     size = probabilities.shape[1]
-    blocks = (pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities).view(
-        len(uniforms), -1, _BLOCK
-    )
+    padded = pad(probabilities, (0, -size % _BLOCK)) if size % _BLOCK else probabilities
+    blocks = padded.view(len(uniforms), -1, _BLOCK)
     ends = blocks.sum(-1).cumsum(-1)
     points = uniforms[:, None] * ends[:, -1:]
     block = _first_past(ends, points)
@@ -125,25 +128,3 @@ def _first_past(cumulative: Tensor, points: Tensor) -> Tensor:
     # Rounding must not carry a point up to the total, past the last entry that has any probability.
     points = torch.minimum(points, total.nextafter(torch.zeros_like(total)))
     return torch.searchsorted(cumulative, points, right=True).clamp(max=cumulative.shape[1] - 1)
-
-
-def _read_back(
-    unread: list[tuple[Tensor, Tensor]], live: list[tuple[Request, Response]], stops: StopRule
-) -> list[bool]:
-    """Add the newest tokens to their responses, up to any stop. Say which rows go on."""
-    tokens, logprobs = (torch.stack(parts, 1).tolist() for parts in zip(*unread, strict=True))
-    for row, (_, response) in enumerate(live):
-        for token, logprob in zip(tokens[row], logprobs[row], strict=True):
-            response.tokens.append(token)
-            response.logprobs.append(logprob)
-            if stops(response.tokens):
-                response.truncated = False
-                break
-    return [response.truncated and len(response.tokens) < request.max_new_tokens for request, response in live]
-
-
-def _fill_gaps(goes_on: list[bool]) -> list[int]:
-    """List the rows that go on, with the last ones in the places of those that ended, so that few caches move."""
-    count = sum(goes_on)
-    spare = [row for row in range(count, len(goes_on)) if goes_on[row]]
-    return [row if goes_on[row] else spare.pop() for row in range(count)]

@@ -17,6 +17,7 @@ from keelrl.toolkit.attention.tree import Observer
 from keelrl.toolkit.clusters import current_rank
 from keelrl.toolkit.cpu.tuning import tuned_allocator
 from keelrl.toolkit.generation.decoding import Decoder
+from keelrl.toolkit.generation.engine import Engine
 from keelrl.toolkit.hf.pretrained import Pretrained
 from keelrl.toolkit.memory import DoesNotFit, Footprint, Load, MemoryPlan, ModelSizes, advice
 from keelrl.toolkit.packing.pack import Pack
@@ -112,6 +113,7 @@ class PolicyWorker(ABC):
             for name in discovery.names("keelrl_model_transforms")
             if name in self.config.sections
         }
+        self.engine = Engine()
         self._reference: Reference | None = None
         self._until_closed = ExitStack()
         self._until_closed.enter_context(tuned_allocator(sharded=self.world_size > 1))
@@ -246,4 +248,5 @@ class PolicyWorker(ABC):
         """Release what outlives this object's memory, such as handles and threads."""
         self._plugin_resources.clear()
         self.transforms.clear()
+        self.engine = Engine()
         self._until_closed.close()

@@ -11,18 +11,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from keelrl import device
-from keelrl.config import GenerationConfig
 from keelrl.errors import DataError
 from keelrl.interfaces import LossFunction
 from keelrl.toolkit import checkpoint
 from keelrl.toolkit.checkpoint.source import PluginState
-from keelrl.toolkit.generation import sampling
 from keelrl.toolkit.lora.starting import open_adapter, start_from
 from keelrl.toolkit.packing.batching import Data, rows_to_forward, scored_tokens, token_rows
 from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.packing.shared_prefixes import with_shared_prefixes
 from keelrl.toolkit.worker import budget
 from keelrl.toolkit.worker.base import Pass, Placement, PolicyWorker, micro_batch_limits
+from keelrl.toolkit.worker.generating import advance as advance
+from keelrl.toolkit.worker.generating import generate as generate
 from keelrl.toolkit.worker.heads import OutputHead
 from keelrl.toolkit.worker.logprobs import Scores
 
@@ -144,17 +144,6 @@ def train(
 def _update(worker: PolicyWorker, lr: float) -> float:
     worker.place(optimizer=True)
     return worker.update(lr)
-
-
-@budget.phase("sampling")
-@torch.no_grad()
-def generate(
-    worker: PolicyWorker, requests: Sequence[sampling.Request], options: GenerationConfig, greedy: bool, tokenizer: Any
-) -> list[sampling.Response] | None:
-    budget.make_room_to_sample(worker)
-    with worker.decoder() as decoder:
-        responses = sampling.sample(decoder, requests, options, greedy, None if tokenizer is None else tokenizer.decode)
-    return responses if worker.placement.reports else None
 
 
 @torch.no_grad()

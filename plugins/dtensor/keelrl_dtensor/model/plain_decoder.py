@@ -1,5 +1,7 @@
-"""Decoding for models that cannot run on packs: rows of one length together, with the model's own cache if it works."""
+"""Decoding for models that cannot run on packs: padded rows, with the model's own cache where that works."""
 
+import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,66 +12,188 @@ import torch
 from torch import Tensor
 
 from keelrl.toolkit.packing import Row
+from keelrl_dtensor import compat
 from keelrl_dtensor.model.runner import Runner
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
+# Rows under half of a group's width get a pass of their own only if that saves this much padding.
+_PADDING_WORTH_A_PASS = 2048
 
 
-def cache_of(output: Any) -> dict[str, Any]:
-    """Return the keyword that hands a model's cache back to it."""
-    return {name: output[name] for name in _CACHE_NAMES if output.get(name) is not None}
+@attrs.frozen(kw_only=True)
+class PlainRules:
+    """How a model's rows may be batched. The probe finds these."""
+
+    caches: bool = False
+    """If not, every token costs a pass over its whole row."""
+    widest_padded: int = 0
+    """Up to this width rows may be padded: on the left with a cache, and on the right without."""
+    masks_steps: bool = True
+    """Whether passes of one token are given the mask. A recurrent model needs it only for the prompt."""
+    rope_changes_after: float = math.inf
+    rope_keeps_changing: bool = False
+    """Whether every length past that has frequencies of its own."""
+    row_bytes: int = 0
+    token_bytes: int = 0
+
+    def groups(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Return the rows that can share a pass, each group with its longest first."""
+        alike = defaultdict(list)
+        for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+            stretched = lengths[row] > self.rope_changes_after
+            exact = lengths[row] > self.widest_padded or (stretched and self.rope_keeps_changing)
+            alike[stretched, exact and lengths[row]].append(row)
+        groups: list[list[int]] = []
+        for rows in alike.values():
+            width = math.inf
+            for index, row in enumerate(rows):
+                if 2 * lengths[row] < width and (width - lengths[row]) * (len(rows) - index) > _PADDING_WORTH_A_PASS:
+                    groups.append([])
+                    width = lengths[row]
+                groups[-1].append(row)
+        return groups
+
+    def cache_serves(self, width: int, padded: bool) -> bool:
+        """Say whether a cache that was right for one token less still is at `width`."""
+        past = width - self.rope_changes_after
+        rope_changed = past == 1 or (past > 1 and self.rope_keeps_changing)
+        return self.caches and not rope_changed and not (padded and width > self.widest_padded)
 
 
 @attrs.define
 class _Group:
-    """Rows of one length, so that nothing is padded. It runs until its last row ends."""
+    rows: list[int]
+    mask: Tensor
+    """[rows, width]: 0 on padding."""
+    padded: bool
+    cache: dict[str, Any]
 
-    ids: Tensor
-    cache: dict[str, Any] = attrs.field(factory=dict)
+
+class PlainRows:
+    """The methods of a decoder, giving the trunk's states. They must be called inside the runner."""
+
+    def __init__(self, runner: Runner, device: torch.device, rules: PlainRules, max_tokens: int) -> None:
+        self._runner, self._device, self._rules, self._max_tokens = runner, device, rules, max_tokens
+        self._takes_positions = "position_ids" in inspect.signature(runner.model.forward).parameters
+        self._groups: list[_Group] = []
+
+    def start(self, prompts: Sequence[Row]) -> Tensor:
+        self._prompts, self._groups = list(prompts), []
+        self._new_tokens = torch.zeros(len(prompts), 0, dtype=torch.long, device=self._device)
+        return self._in_row_order([self._prefill(rows) for rows in self._rules.groups([*map(len, prompts)])])
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self._new_tokens = torch.cat([self._new_tokens, tokens[:, None]], 1)
+        if not all(self._rules.cache_serves(group.mask.shape[1] + 1, group.padded) for group in self._groups):
+            rows = zip(self._prompts, self._new_tokens.tolist(), strict=True)
+            return self.start([np.concatenate(row) for row in rows])
+        states = []
+        for group in self._groups:
+            group.mask = torch.cat([group.mask, group.mask[:, -1:]], 1)
+            mask = group.mask if group.padded and self._rules.masks_steps else None
+            last, group.cache = self._cached_pass(tokens[group.rows, None], mask, group.cache)
+            states.append(last)
+        return self._in_row_order(states)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._prompts, self._new_tokens = [self._prompts[row] for row in rows], self._new_tokens[list(rows)]
+        renumbered = {row: index for index, row in enumerate(rows)}
+        self._groups = [group for group in self._groups if renumbered.keys() & group.rows]
+        for group in self._groups:
+            kept = [at for at, row in enumerate(group.rows) if row in renumbered]
+            if len(kept) < len(group.rows):
+                group.mask, group.cache = group.mask[kept], _rows_of([group.cache], kept)
+            group.rows = [renumbered[group.rows[at]] for at in kept]
+
+    def cache_bytes(self) -> int:
+        sizes = []
+
+        def count(parts: Sequence[Tensor]) -> Tensor:
+            sizes.append(parts[0].nbytes)
+            return parts[0]
+
+        _rewrite([[group.cache for group in self._groups]], count)
+        return sum(sizes)
+
+    def _prefill(self, rows: list[int]) -> Tensor:
+        """Run each distinct prompt once, a few at a time, and join their caches."""
+        distinct = {self._prompts[row].tobytes(): self._prompts[row] for row in rows}
+        lengths = np.array([len(prompt) for prompt in distinct.values()])
+        columns = np.arange(lengths.max())
+        real = (columns[::-1] if self._rules.caches else columns) < lengths[:, None]
+        ids = np.zeros(real.shape, np.int64)
+        ids[real] = np.concatenate(list(distinct.values()))
+        on_device, mask = (torch.from_numpy(each).to(self._device, torch.long) for each in (ids, real))
+
+        states, caches, size = [], [], max(1, self._max_tokens // len(columns))
+        for some_ids, some_mask in zip(on_device.split(size), mask.split(size), strict=True):
+            if self._rules.caches:
+                last, cache = self._cached_pass(some_ids, None if real.all() else some_mask, {})
+            else:
+                ends = some_mask.sum(1)[:, None, None] - 1
+                last, cache = self._runner.row_states(some_ids).take_along_dim(ends, 1)[:, 0], {}
+            states.append(last)
+            caches.append(cache)
+        index_of = {key: index for index, key in enumerate(distinct)}
+        copies = [index_of[self._prompts[row].tobytes()] for row in rows]
+        self._groups.append(_Group(rows, mask[copies], not real.all(), _rows_of(caches, copies)))
+        return torch.cat(states)[copies]
+
+    def _cached_pass(self, ids: Tensor, mask: Tensor | None, cache: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        inputs = {} if mask is None else {"attention_mask": mask}
+        if mask is not None and self._takes_positions:
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        compat.forget_rope_growth(self._runner.model)
+        states, output = self._runner.trunk(input_ids=ids, use_cache=True, **inputs, **cache)
+        return states[:, -1].clone(), {name: output[name] for name in _CACHE_NAMES if output.get(name) is not None}
+
+    def _in_row_order(self, states: list[Tensor]) -> Tensor:
+        return torch.cat(states)[np.argsort([row for group in self._groups for row in group.rows]).tolist()]
 
 
 class PlainDecoder:
     def __init__(
-        self, runner: Runner, logits: Callable[[Tensor], Tensor], device: torch.device, use_cache: bool
+        self, runner: Runner, logits: Callable[[Tensor], Tensor], device: torch.device, rules: PlainRules, tokens: int
     ) -> None:
-        self._runner, self._logits, self._device, self._use_cache = runner, logits, device, use_cache
+        self._runner, self._logits, self._rules = runner, logits, rules
+        self._rows = PlainRows(runner, device, rules, tokens)
 
     def start(self, prompts: Sequence[Row]) -> Tensor:
-        by_length = defaultdict(list)
-        for row, prompt in enumerate(prompts):
-            by_length[len(prompt)].append(row)
-        self._groups = {
-            length: _Group(torch.from_numpy(np.stack([prompts[row] for row in rows])).to(self._device))
-            for length, rows in by_length.items()
-        }
-        seat_of = {row: (length, seat) for length, rows in by_length.items() for seat, row in enumerate(rows)}
-        self._seats = [seat_of[row] for row in range(len(prompts))]
-        return self._advance()
-
-    def step(self, tokens: Tensor) -> Tensor:
-        for group in self._groups.values():
-            group.ids = torch.cat([group.ids, group.ids[:, -1:]], 1)
-        for (length, seat), token in zip(self._seats, tokens, strict=True):
-            self._groups[length].ids[seat, -1] = token
-        return self._advance()
-
-    def keep(self, rows: Sequence[int]) -> None:
-        self._seats = [self._seats[row] for row in rows]
-        live = {length for length, _ in self._seats}
-        self._groups = {length: group for length, group in self._groups.items() if length in live}
-
-    def _advance(self) -> Tensor:
-        def next_logits() -> Tensor:
-            states = {length: self._last_states(group) for length, group in self._groups.items()}
-            return self._logits(torch.stack([states[length][seat] for length, seat in self._seats]))
-
-        logits: Tensor = self._runner(next_logits)
+        logits: Tensor = self._runner(lambda: self._logits(self._rows.start(prompts)))
         return logits
 
-    def _last_states(self, group: _Group) -> Tensor:
-        ids = group.ids[:, -1:] if group.cache else group.ids
-        if not self._use_cache:
-            return self._runner.row_states(ids)[:, -1]
-        states, output = self._runner.trunk(input_ids=ids, use_cache=True, **group.cache)
-        group.cache = cache_of(output)
-        return states[:, -1]
+    def step(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self._runner(lambda: self._logits(self._rows.step(tokens)))
+        return logits
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._rows.keep(rows)
+
+    def cache_bytes(self, prompt_lengths: Sequence[int], new_tokens: int) -> int:
+        rules = self._rules
+        tokens = sum(len(rows) * (prompt_lengths[rows[0]] + new_tokens - 1) for rows in rules.groups(prompt_lengths))
+        return len(prompt_lengths) * rules.row_bytes + tokens * rules.token_bytes
+
+
+def _rows_of(caches: list[dict[str, Any]], rows: list[int]) -> dict[str, Any]:
+    """Join caches of one width, and take these rows of the whole. The caches are used up."""
+    joined: dict[str, Any] = _rewrite(caches, lambda parts: (torch.cat(parts) if parts[1:] else parts[0])[rows])
+    return joined
+
+
+def _rewrite(caches: Sequence[Any], join: Callable[[Sequence[Tensor]], Tensor]) -> Any:
+    """Put `join` of all their tensors in the place of each of the first cache's, whatever class it is."""
+    first = caches[0]
+    if isinstance(first, Tensor):
+        return join(caches) if first.ndim > 1 else first
+    if isinstance(first, tuple):
+        return tuple(_rewrite(parts, join) for parts in zip(*caches, strict=True))
+    is_cache = any("Cache" in kind.__name__ for kind in type(first).__mro__)
+    own, *others = (vars(each) for each in caches) if is_cache else caches
+    if isinstance(own, dict | list):
+        for key in list(own) if isinstance(own, dict) else range(len(own)):
+            before = own[key]
+            own[key] = _rewrite([before, *(other[key] for other in others)], join)
+            for other in others if own[key] is not before else ():
+                other[key] = None  # So that only one layer exists twice.
+    return first

@@ -5,6 +5,7 @@ model's own eager attention, so an architecture that nobody here has seen is eit
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import attrs
@@ -17,7 +18,7 @@ from keelrl.toolkit.attention import Observer, TreeAttention
 from keelrl.toolkit.packing import Pack
 from keelrl_dtensor import compat
 from keelrl_dtensor.model import attention, hybrids
-from keelrl_dtensor.model.plain_decoder import cache_of
+from keelrl_dtensor.model.plain_decoder import PlainRows, PlainRules
 from keelrl_dtensor.model.runner import LogitTransform, Runner
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -32,8 +33,8 @@ class Route:
     """Why rows cannot be packed, if they cannot."""
     rows_alone: bool = False
     """Whether even padding would change a row's result."""
-    cache_works: bool = False
-    """Whether, on plain rows, decoding with the model's own cache gives the same logits."""
+    plain_rules: PlainRules = attrs.field(factory=PlainRules)
+    """How to sample, if rows cannot be packed."""
     numbers_layers: bool = False
     """Whether, on packs, each call of attention comes with a layer number of its own."""
 
@@ -47,14 +48,15 @@ def choose_route(runner: Runner, vocab_size: int, max_length: int, device: torch
     runner.logit_transform = runner(lambda: _find_logit_transform(runner, ids[:1, :2]))
     expected = runner(lambda: runner.row_states(ids))
 
-    stretch = _rope_stretches_after(runner.model.config.get_text_config(decoder=True))
-    if stretch is not None and stretch < max_length:
+    config = runner.model.config.get_text_config(decoder=True)
+    rules = _known_rules(config, max_length)
+    if (stretch := rules.rope_changes_after) < max_length:
         why = f"its RoPE changes with a row's length past {stretch} (set max_total_sequence_length to that for speed)"
-        return Route(obstacle=why, rows_alone=True)
+        return Route(obstacle=why, rows_alone=True, plain_rules=_try_caches(runner, rows, rules, device))
     layers: list[int] = []
     obstacle = _known_obstacle(runner) or _try_packing(runner, rows, expected, lambda n, *_: layers.append(n))
     if obstacle is None:
-        return Route(numbers_layers=len(set(layers)) == len(layers))
+        return Route(numbers_layers=len(set(layers)) == len(layers), plain_rules=rules)
 
     compat.set_attention(runner.model, "eager")
     half = ids.shape[1] // 2
@@ -63,9 +65,8 @@ def choose_route(runner: Runner, vocab_size: int, max_length: int, device: torch
             f"This {runner.model.config.model_type} model is not causal: later tokens change earlier logits."
         )
     pads = _agree(runner(lambda: runner.row_states(ids[:1, :half]))[0], expected[0, :half])
-    cached = _attempt(runner, lambda: _decode_last_token(runner, ids))
-    cache_works = isinstance(cached, Tensor) and _agree(cached, expected[:, -1])
-    return Route(obstacle=obstacle, rows_alone=not pads, cache_works=pads and cache_works)
+    rules = _try_caches(runner, rows, rules, device) if pads else PlainRules()
+    return Route(obstacle=obstacle, rows_alone=not pads, plain_rules=rules)
 
 
 def _known_obstacle(runner: Runner) -> str | None:
@@ -82,16 +83,21 @@ def _known_obstacle(runner: Runner) -> str | None:
     return None
 
 
-def _rope_stretches_after(config: Any) -> int | None:
+def _known_rules(config: Any, max_length: int) -> PlainRules:
     parameters = getattr(config, "rope_parameters", None) or {}
-    limits = []
+    limits, dynamic = [max_length], False
     for rope in [parameters] if "rope_type" in parameters else filter(None, parameters.values()):
         kind = rope.get("rope_type", "") if isinstance(rope, dict) else ""
         if kind == "longrope":
             limits.append(rope["original_max_position_embeddings"])
         elif "dynamic" in kind:
             limits.append(config.max_position_embeddings)
-    return min(limits, default=None)
+            dynamic = True
+    # Llama 4 scales attention by a token's column, from this one on.
+    unscaled = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else max_length
+    return PlainRules(
+        widest_padded=min(max_length, unscaled), rope_changes_after=min(limits), rope_keeps_changing=dynamic
+    )
 
 
 def _try_packing(runner: Runner, rows: Any, expected: Tensor, observe: Observer) -> str | None:
@@ -109,9 +115,34 @@ def _try_packing(runner: Runner, rows: Any, expected: Tensor, observe: Observer)
     return "packed rows gave other numbers than plain ones"
 
 
-def _decode_last_token(runner: Runner, ids: Tensor) -> Tensor:
-    _, output = runner.trunk(input_ids=ids[:, :-1], use_cache=True)
-    return runner.trunk(input_ids=ids[:, -1:], use_cache=True, **cache_of(output))[0][:, -1]
+def _try_caches(runner: Runner, rows: Any, uncached: PlainRules, device: torch.device) -> PlainRules:
+    """Return the fastest rules under which the model's own cache gives what whole rows give."""
+    rows = rows[:, : int(min(uncached.rope_changes_after, uncached.widest_padded))]
+    if rows.shape[1] < _LENGTH // 2:
+        return uncached
+    ids = torch.from_numpy(rows).to(device)
+    expected = runner(lambda: runner.row_states(ids))
+    starts = [rows.shape[1] // 3, rows.shape[1] // 3, rows.shape[1] - 2]
+
+    def decode(plain: PlainRows) -> Tensor:
+        first = plain.start([row[:start] for row, start in zip(rows, starts, strict=True)])
+        second = plain.step(ids[[0, 1, 2], starts])
+        plain.keep([2, 1])
+        third = plain.step(ids[[2, 1], [starts[2] + 1, starts[1] + 1]])
+        return torch.stack([first[1:], second[1:], third.flip(0)], 1)
+
+    ways: list[dict[str, Any]] = [{}, {"masks_steps": False}, {"widest_padded": 0}]
+    for way in ways:
+        rules = attrs.evolve(uncached, caches=True, **way)
+        plain = PlainRows(runner, device, rules, max_tokens=1)
+        found = _attempt(runner, partial(decode, plain))
+        if isinstance(found, Tensor) and all(_agree(found[r - 1], expected[r, starts[r] - 1 :][:3]) for r in (1, 2)):
+            sizes = []
+            for length in (2, 3):
+                runner(partial(plain.start, [rows[0, :length]]))
+                sizes.append(plain.cache_bytes())
+            return attrs.evolve(rules, token_bytes=sizes[1] - sizes[0], row_bytes=3 * sizes[0] - 2 * sizes[1])
+    return uncached
 
 
 def _attempt(runner: Runner, work: Callable[[], Tensor]) -> Tensor | Exception:

@@ -1,0 +1,78 @@
+"""Which replica takes a request: the one that holds its earlier turns, or else the one with the least work."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from keelrl.toolkit.generation.prefixes import PrefixIndex
+from keelrl.toolkit.generation.sequence import Request
+from keelrl.toolkit.packing.planner import Limits, Row, plan
+
+_REMEMBERED_BYTES = 1 << 28
+
+
+class Router:
+    """Remembers where rows were finished, for as long as the weights stay the same."""
+
+    def __init__(self, replicas: int) -> None:
+        self.replicas = replicas
+        self._version: int | None = None
+        self._forget()
+
+    def follow(self, version: int) -> None:
+        if version != self._version:
+            self._version = version
+            self._forget()
+
+    def remember(self, prompt: Row, response: Sequence[int], replica: int) -> None:
+        if self.replicas == 1 or not response:
+            return
+        key = np.concatenate([prompt, response]).tobytes()
+        self._bytes += 0 if key in self._replica_of else len(key)
+        self._replica_of[key] = replica
+        self._rows.add(key)
+        while self._bytes > _REMEMBERED_BYTES:
+            oldest = next(iter(self._replica_of))
+            del self._replica_of[oldest]
+            self._rows.discard(oldest)
+            self._bytes -= len(oldest)
+
+    def choose(self, request: Request, open_requests: Iterable[tuple[Request, int]]) -> int:
+        """Return a replica for one request, given the others and where they run."""
+        if (holder := self._holder(request)) is not None or self.replicas == 1:
+            return holder or 0
+        work, prompts = np.zeros(self.replicas, np.int64), set()
+        for other, replica in [*open_requests, *((request, replica) for replica in range(self.replicas))]:
+            prompt = replica, other.prompt.tobytes()
+            work[replica] += other.max_new_tokens + (0 if prompt in prompts else len(other.prompt))
+            prompts.add(prompt)
+        return int(work.argmin())
+
+    def deal(self, requests: Sequence[Request]) -> list[list[int]]:
+        """Return the rows of a batch that each replica takes."""
+        holders = [self._holder(request) for request in requests]
+        fresh = [row for row, holder in enumerate(holders) if holder is None]
+        shares = [[fresh[at] for at in share] for share in deal_requests([requests[r] for r in fresh], self.replicas)]
+        for row, holder in enumerate(holders):
+            if holder is not None:
+                shares[holder].append(row)
+        return shares
+
+    def _holder(self, request: Request) -> int | None:
+        key = self._rows.continued_by(request.prompt)
+        return None if key is None else self._replica_of[key]
+
+    def _forget(self) -> None:
+        self._rows, self._replica_of, self._bytes = PrefixIndex(), dict[bytes, int](), 0
+
+
+def deal_requests(requests: Sequence[Request], replicas: int) -> list[list[int]]:
+    """Split requests by their expected work, keeping the samples of a prompt together where balance allows."""
+    # What a row will generate is its own, so it stands in as tokens that no other row has.
+    rows = [
+        torch.cat([torch.from_numpy(request.prompt), torch.full((request.max_new_tokens,), -1 - row)]).numpy()
+        for row, request in enumerate(requests)
+    ]
+    shares = plan(rows, Limits(tokens=sum(map(len, rows))), replicas)
+    return [[row for rows in share for row in rows] for share in shares]

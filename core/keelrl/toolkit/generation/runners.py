@@ -1,0 +1,129 @@
+"""The two ways to take open sequences some steps further: on the paged cache, or a batch at a time."""
+
+from collections import deque
+
+import numpy as np
+import torch
+
+from keelrl import device
+from keelrl.toolkit.generation.decoding import Decoder, SizedDecoder, TreeDecoder
+from keelrl.toolkit.generation.kv_cache import PagedCache
+from keelrl.toolkit.generation.sampling import draw, read_back, upload
+from keelrl.toolkit.generation.scheduler import Scheduler, Step
+from keelrl.toolkit.generation.sequence import SequenceState
+
+
+class PagedRunner:
+    """Sequences join and leave whenever tokens are read back: at every step on a CPU, and every few on a GPU."""
+
+    def __init__(self, cache: PagedCache, waiting: deque[SequenceState], share_prefixes: bool) -> None:
+        self.cache, self.scheduler = cache, Scheduler(cache.blocks, waiting, share_prefixes)
+
+    def bytes_needed(self, _decoder: Decoder, sequence: SequenceState) -> int | None:
+        """Return the cache that a sequence needs by itself, if that is more than there is."""
+        pages = self.cache.blocks.pages_for(sequence.most_computed)
+        return pages * self.cache.page_bytes if pages > self.cache.blocks.capacity else None
+
+    def run(self, decoder: Decoder, steps: float, arrivals: bool) -> int:
+        assert isinstance(decoder, TreeDecoder)
+        scheduler, taken = self.scheduler, 0
+        scheduler.retire()
+        if arrivals or not self.cache.pages:
+            self.cache.reserve(scheduler.pages_wanted())
+        while taken < steps and (scheduler.running or scheduler.waiting):
+            taken += self._until_next_read(decoder)
+            scheduler.retire()
+        return taken
+
+    def suspend(self) -> None:
+        self.scheduler.retire()
+        while self.scheduler.running:
+            self.scheduler.preempt()
+        self.cache.blocks.keep_only_whole_rows()
+
+    def _until_next_read(self, decoder: TreeDecoder) -> int:
+        lookahead = device.decode_steps_between_syncs()
+        step = self.scheduler.schedule(decoder.limits.tokens, lookahead)
+        logits, sequences = self.cache.forward(decoder.next_logits, step), list(step.sampled)
+        if not sequences:
+            return 1
+        draws = [draw(logits, sequences)]
+        steps = 1 if step.prefill_waits else min(lookahead, *(sequence.remaining for sequence in sequences))
+        while len(draws) < steps:
+            step = Step()
+            for sequence in sequences:
+                step.add(sequence, 1)
+            logits = self.cache.forward(decoder.next_logits, step, draws[-1].tokens)
+            draws.append(draw(logits, sequences, unread=len(draws)))
+        read_back(draws, sequences)
+        return steps
+
+
+class BatchRunner:
+    """For a `Decoder` with a cache of its own. Rows leave at any step, but join only when a batch starts."""
+
+    def __init__(self, waiting: deque[SequenceState], budget: int) -> None:
+        self._waiting, self._budget = waiting, budget
+        self._running: list[SequenceState] = []
+        self._decoder: Decoder
+        self._device: torch.device
+
+    def bytes_needed(self, decoder: Decoder, sequence: SequenceState) -> int | None:
+        needed = _cache_bytes(decoder, [sequence])
+        return needed if needed > self._budget else None
+
+    def run(self, decoder: Decoder, steps: float, arrivals: bool) -> int:
+        """A decoder that cannot go on in a later call ends its batch in this one, however many steps that takes."""
+        taken, going = 0, sum(not each.finished for each in self._running)
+        # Starting again costs a prefill, so it must at least double the batch.
+        if arrivals and 0 < going <= min(len(self._waiting), self._running[0].options.batch_size // 2):
+            self.suspend()
+        while True:
+            self._drop_finished()
+            may_pause = not self._running or isinstance(decoder, SizedDecoder)
+            if not (self._running or self._waiting) or (taken >= steps and may_pause):
+                return taken
+            taken += self._until_next_read(decoder)
+
+    def suspend(self) -> None:
+        self._waiting.extendleft(each for each in reversed(self._running) if not each.finished)
+        self._running = []
+
+    def _until_next_read(self, decoder: Decoder) -> int:
+        if self._running:
+            logits = self._decoder.step(upload(np.array([each.tokens[-1] for each in self._running]), self._device))
+        else:
+            self._decoder, self._running = decoder, self._next_batch(decoder)
+            logits = decoder.start([sequence.ids() for sequence in self._running])
+            self._device = logits.device
+        draws = [draw(logits, self._running)]
+        steps = min(device.decode_steps_between_syncs(), *(sequence.remaining for sequence in self._running))
+        while len(draws) < steps:
+            draws.append(draw(self._decoder.step(draws[-1].tokens), self._running, unread=len(draws)))
+        read_back(draws, self._running)
+        return steps
+
+    def _next_batch(self, decoder: Decoder) -> list[SequenceState]:
+        batch = [self._waiting.popleft()]
+        while self._waiting and len(batch) < self._waiting[0].options.batch_size:
+            if _cache_bytes(decoder, [*batch, self._waiting[0]]) > self._budget:
+                break
+            batch.append(self._waiting.popleft())
+        return batch
+
+    def _drop_finished(self) -> None:
+        """Put the last rows in the places of those that ended, so that few caches move."""
+        count = sum(not sequence.finished for sequence in self._running)
+        spare = [row for row in range(count, len(self._running)) if not self._running[row].finished]
+        kept = [spare.pop() if self._running[row].finished else row for row in range(count)]
+        if 0 < count < len(self._running):
+            self._decoder.keep(kept)
+        self._running = [self._running[row] for row in kept]
+        if not count:
+            vars(self).pop("_decoder", None)  # And with it, its cache.
+
+
+def _cache_bytes(decoder: Decoder, batch: list[SequenceState]) -> int:
+    if not isinstance(decoder, SizedDecoder):
+        return 0
+    return decoder.cache_bytes([each.length for each in batch], max(each.remaining for each in batch))
