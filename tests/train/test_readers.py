@@ -90,6 +90,9 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_clean_rows(read, text):
         ("Meine Fragen\nFrage;Lösung\n1,5 + 1;2,5\n", [{"frage": "1,5 + 1", "lösung": "2,5"}]),
         ('prompt,y\n"Go on:\n| input | output |",2\n', [{"prompt": "Go on:\n| input | output |", "y": "2"}]),
         ("prompt,answer\nTotal of 1 and 2,3\n", [{"prompt": "Total of 1 and 2", "answer": "3"}]),
+        ("q,a\nkilo,k\ngram,g\n", [{"q": "kilo", "a": "k"}, {"q": "gram", "a": "g"}]),
+        ("q,a\ng,m\nm,s\n", [{"q": "g", "a": "m"}, {"q": "m", "a": "s"}]),
+        ('q\ta\n"two\nlines"\t12"\n', [{"q": "two\nlines", "a": '12"'}]),
         (",q,a\n0,up,down\n", [{"q": "up", "a": "down"}]),
         ("word,means\nprompt,quick\n", [{"word": "prompt", "means": "quick"}]),
     ],
@@ -108,7 +111,8 @@ def test_random_rows_survive_every_text_format(read, monkeypatch):
 
     for _ in range(60):
         rows = [{"prompt": text(), "answer": text()} for _ in range(rng.randint(1, 6))]
-        assert list(read("a.csv", as_table(rows, delimiter=rng.choice(",;\t")))) == rows
+        has_tabs = "\\t" in str(rows)  # In a TSV, a tab beside a line break can be ambiguous.
+        assert list(read("a.csv", as_table(rows, delimiter=rng.choice(",;" if has_tabs else "\t")))) == rows
         rows = [row | {"more": [rng.random(), None, True, {"n": -12345}]} for row in rows]
         assert list(read("a.json", json.dumps(rows, indent=rng.choice([None, 1])))) == rows
         assert list(read("a.jsonl", "\n".join(json.dumps(row, ensure_ascii=False) for row in rows))) == rows
@@ -198,6 +202,10 @@ BAD_FILES = [
     ("a.csv", "What is 1+1?,2\nAnd 2+2?,4\n", ":1: found no header"),
     ("a.csv", "prompt,answer\na,1\nprompt,answer\n", ":3: the header appears again"),
     ("a.csv", "prompt,answer\na,1\nb,2\nTotal,3\n", ":4: the last row looks like a spreadsheet's totals"),
+    ("a.tsv", 'prompt\tanswer\n"Hi, he said\t1\nb\t2\nA pipe of 12"\t3\n', ":2: a value opens with a quote .* line 4"),
+    ("a.tsv", 'prompt\tanswer\na\t"1\n\nb\t12"\n', ":2: a value opens with a quote .* line 4"),
+    ("a.csv", "prompt,answer\n,kg\nA sack?,25\n", ":2: this row looks like the columns' units"),
+    ("a.csv", "prompt,answer\n(text),[m/s]\nHow fast?,3\n", ":2: this row looks like the columns' units"),
     ("a.csv", "prompt,answer\n", "has no rows"),
     ("a.csv", "", "has no rows"),
     ("a.csv", "prompt\n丁\n".encode("gbk") + b"\x81", ":2: the file is not in one known encoding"),

@@ -19,6 +19,10 @@ from keelrl_train.data.readers.table_header import Layout, find_layout
 LOGGER = logging.getLogger("keelrl.train")
 
 _TOTALS = re.compile(r"\s*(?:grand )?totals?:?\s[-\d\s.,]*", re.IGNORECASE)
+_UNIT = (
+    r"[kmcµnMG]?(?:g|m|s|l|L|Hz|V|W|Wh|B)|min|h|°[CF]|(?i:usd|eur|gbp|years?|days?|units?|text|string|number|int|float)"
+)
+_UNITS = re.compile(rf"\s*(?:[-%$€£¥]|[(\[][^\W\d][^\d]{{0,20}}[)\]]|(?:{_UNIT})(?:[/²³](?:{_UNIT})?)*)?\s*")
 _QUOTING = 'Put a value that has a separator, a quote or a line break in double quotes, and write " as "".'
 
 
@@ -39,30 +43,56 @@ def table_rows(file: TextIO, path: Path) -> Iterator[NumberedRow]:
 
 def _records(lines: Iterator[str], path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """Yield the header and each row that is not blank, with the line on which it begins."""
-    line, size = layout.header_line, 0
+    line, size, width = layout.header_line, 0, 0
+    tabs: list[int] = []  # On each line of the row being read.
 
     def limited(text: str) -> str:
         nonlocal size
         if (size := size + len(text)) > MAX_ROW_SIZE:
             raise DataError(f"{path}:{line}: {TOO_LARGE}. Is a closing quote missing?")
+        tabs.extend([text.count("\t")] if text.strip("\n") else [])
         return text
 
     reader = csv.reader(map(limited, lines), delimiter=layout.separator, skipinitialspace=layout.padded, strict=True)
     try:
         for cells in reader:
+            # Most programs write TSV without quoting, so that a " at the start of a value is text.
+            if (
+                layout.separator == "\t"
+                and width > 1
+                and len(tabs) > 1
+                and set(tabs) == {width - 1}
+                and _is_unescaped(cells)
+            ):
+                last = layout.header_line + reader.line_num - 1
+                raise DataError(
+                    f"{path}:{line}: a value opens with a quote that closes on line {last}, "
+                    f"but each line between could be a row of its own. If it is, quote those values. {_QUOTING} "
+                    "If it is one value, save the file as CSV or JSONL."
+                )
             if "".join(cells).strip():
+                width = width or len(cells)
                 yield line, cells
+            tabs.clear()
             line, size = layout.header_line + reader.line_num, 0
     except csv.Error as error:
         raise DataError(f"{path}:{line}: a quote in this row is not closed where its value ends. {_QUOTING}") from error
+
+
+def _is_unescaped(cells: list[str]) -> bool:
+    return any("\n" in cell and '"' not in cell for cell in cells)
 
 
 def _named(records: Iterator[tuple[int, list[str]]], path: Path) -> Iterator[NumberedRow]:
     header_line, header = next(records)
     names = _column_names(header, f"{path}:{header_line}")
     has_gaps = "" in names
-    line, cells = header_line, header
-    for line, cells in records:
+    line, cells, first = header_line, header, list(islice(records, 20))
+    if len(names) > 1 and [all(map(_UNITS.fullmatch, row)) for _, row in first] == [True] + [False] * (
+        len(first) - 1 or 1
+    ):
+        raise DataError(f"{path}:{first[0][0]}: this row looks like the columns' units. Remove it, or move it down.")
+    for line, cells in chain(first, records):
         if len(cells) != len(names) or has_gaps:
             _check_shape(cells, names, f"{path}:{line}")
         if cells == header:
