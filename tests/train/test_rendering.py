@@ -69,9 +69,11 @@ def test_only_replies_and_their_end_token_are_scored(name, end, last_opening):
     assert texts == [f"First reply{end}", f"{last_opening}Second reply{end}"]
 
 
-def test_a_template_without_special_tokens_scores_up_to_the_next_turn():
+def test_a_template_without_special_tokens_teaches_the_eos_after_each_reply():
     renderer = renderer_for("{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '\n\n' }}{% endfor %}")
-    assert scored_texts(renderer, renderer.conversation(CHAT)) == ["First reply\n\n", "Second reply\n\n"]
+    rows = renderer.conversation(CHAT).rows
+    assert [scored_texts(renderer, row) for row in rows] == [[" First reply\n\n<end>"], [" Second reply\n\n<end>"]]
+    assert END not in rows[1].ids[:-1]
 
 
 def test_a_tool_call_is_scored_and_its_result_is_not():

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from keelrl_train.algorithms.supervised import Sft
     from keelrl_train.config.loading import load_config
     from keelrl_train.config.sections import TrainConfig
+    from keelrl_train.data.sampling import RowSampler
     from keelrl_train.evaluation import evaluate
     from keelrl_train.loop import TrainResult, train
     from keelrl_train.rollout.environment import Environment, Feedback
@@ -27,6 +28,7 @@ __all__ = [
     "GrpoLoss",
     "Interrupted",
     "Rollout",
+    "RowSampler",
     "Run",
     "Sft",
     "SftLoss",
@@ -51,6 +53,7 @@ __getattr__ = lazy_exports(
         "Rollout": "keelrl_train.rollout.groups",
         "Run": "keelrl_train.run.callbacks",
         "Sft": "keelrl_train.algorithms.supervised",
+        "RowSampler": "keelrl_train.data.sampling",
         "SftLoss": "keelrl_train.algorithms.losses",
         "StepReport": "keelrl_train.algorithms.base",
         "TrainConfig": "keelrl_train.config.sections",

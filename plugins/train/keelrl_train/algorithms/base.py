@@ -1,25 +1,29 @@
 """What the loop asks of an algorithm, and what all algorithms share."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 from typing import Any, ClassVar, Self, TypeVar
 
 import attrs
 import torch
 
-from keelrl import BatchedDataDict, ConfigError, KeelError, LossFunction, ModelError, Policy
+from keelrl import BatchedDataDict, ConfigError, DataError, KeelError, LossFunction, ModelError, Policy
 from keelrl.data import pad_rows
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.sections import TrainConfig
 from keelrl_train.data.dataset import Examples, Split, open_splits
 from keelrl_train.data.rendering import Renderer, Tokens
+from keelrl_train.data.sampling import make_sampler
 from keelrl_train.rollout.episodes import Episode, TokenRow
 from keelrl_train.rollout.measuring import held_out_metrics, play_all
 from keelrl_train.rollout.rewards.styles import Progress
 from keelrl_train.rollout.task import Task
 from keelrl_train.timing import Stopwatch
+from keelrl_train.user_code import blamed
 
 Metrics = dict[str, Any]
 Example = TypeVar("Example")
@@ -47,7 +51,7 @@ class Inputs:
     def open(cls, config: TrainConfig) -> Self:
         train, held_out = open_splits(config.data)
         pretrained = Pretrained.open(config.policy)
-        return cls(config, train, held_out, pretrained, Renderer.of(pretrained, config.data))
+        return cls(config.for_rows(len(train)), train, held_out, pretrained, Renderer.of(pretrained, config.data))
 
     def task(self, split: Split) -> Task:
         self._tasks.append(
@@ -119,8 +123,10 @@ class Algorithm(ABC):
         self.inputs = inputs
         self.config = inputs.config
         self.section: Any = self.config.sections.get(self.config.algorithm)
+        self._step = 0
         self.position = 0
         """Rows drawn so far, over all epochs. Every random choice follows from it and the seed."""
+        self.row_sampler = make_sampler(self.config.data, inputs.train)
 
     def start(self, policy: Policy) -> None:
         """Add any `policy.named_models`. This runs before the first step, and again after a restart."""
@@ -145,6 +151,7 @@ class Algorithm(ABC):
 
     def report_step(self, policy: Policy, step: int) -> StepReport:
         """Take a step, and add its timings and what the rewards logged."""
+        self._step = step
         self._tell_rewards(step - 1)
         clock = Stopwatch()
         report = self.step(policy, step, clock)
@@ -169,17 +176,30 @@ class Algorithm(ABC):
 
     def state(self) -> dict[str, Any]:
         """Return, as JSON, what `restore` needs to go on from here."""
-        return {"position": self.position}
+        with blamed("The state of data.sampler"):
+            remembered = json.loads(json.dumps(self.row_sampler.state()))
+        return {"position": self.position} | ({} if remembered is None else {"sampler": remembered})
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Go back to an earlier `state`, or to the beginning if it is empty."""
         self.position = state.get("position", 0)
+        self.row_sampler = make_sampler(self.config.data, self.inputs.train, state.get("sampler"))
 
     def draw(self, examples: Examples[Example]) -> tuple[list[Example], int]:
         """Return the next step's worth of examples, and how many over-long rows were passed over."""
-        start, count = self.position, self.config.prompts_per_step
-        drawn, self.position = examples.draw(start, count, self.config.seed)
-        return drawn, self.position - start - count
+        picked: list[int] = []
+
+        def pick(candidates: Iterator[int]) -> int:
+            with blamed("data.sampler"):
+                index = self.row_sampler.pick(candidates, self._step)
+            if not (isinstance(index, Integral) and 0 <= index < len(examples)):
+                raise DataError(f"data.sampler must pick an index below {len(examples)}, not {index!r:.80}.")
+            picked.append(int(index))
+            self.inputs.drawn.append(examples.split.indices[index])
+            return picked[-1]
+
+        drawn, self.position = examples.draw(self.position, self.config.prompts_per_step, self.config.seed, pick)
+        return drawn, len(picked) - len(drawn)
 
     def optimizer_steps_for(self, rows: int) -> int:
         return math.ceil(rows / (self.config.policy.train_global_batch_size or rows))
@@ -191,14 +211,22 @@ def as_batch(rows: Sequence[Tokens | TokenRow]) -> BatchedDataDict[Any]:
     return batch
 
 
-def update(policy: Policy, batch: Mapping[str, Any], loss: LossFunction, passes: int = 1) -> tuple[Metrics, Metrics]:
-    """Train on a batch. Return the metrics that every algorithm logs, and the sums of the loss's own."""
-    results = [policy.train(batch, loss) for _ in range(passes)]
+def update(
+    policy: Policy, batch: Mapping[str, Any] | list[BatchedDataDict[Any]], loss: LossFunction, passes: int = 1
+) -> tuple[Metrics, Metrics]:
+    """Train on a batch, or on a list with one batch for each optimizer step.
+
+    Return the metrics that every algorithm logs, and the sums of the loss's own.
+    """
+    if isinstance(batch, list):
+        results = [policy.train(one, loss, gbs=one.size) for _ in range(passes) for one in batch]
+    else:
+        results = [policy.train(batch, loss) for _ in range(passes)]
     metrics: Metrics = {"loss": torch.cat([result["loss"] for result in results]).mean().item()}
     for name in (*_SUMMED, *_AVERAGED, *_LATEST):
         if results[-1].get(name) is not None:
             values = [result[name] for result in results]
-            value = values[-1] if name in _LATEST else sum(values) / passes if name in _AVERAGED else sum(values)
+            value = values[-1] if name in _LATEST else sum(values) / len(values) if name in _AVERAGED else sum(values)
             metrics[name] = value.item() if isinstance(value, torch.Tensor) else value
     shares: defaultdict[str, list[float]] = defaultdict(list)
     for result in results:

@@ -28,11 +28,12 @@ from keelrl_train.algorithms.losses import GrpoLoss
 from keelrl_train.config.sections import FAMILY
 from keelrl_train.data.rendering import Tokens
 from keelrl_train.rollout.drivers import Sampler
-from keelrl_train.rollout.episodes import Episode, require_most_succeeded
+from keelrl_train.rollout.episodes import Episode, require_most_succeeded, succeeded
 from keelrl_train.rollout.groups import Rollout, describe, teaches
 from keelrl_train.rollout.in_flight import InFlight
 from keelrl_train.rollout.play import Prompt
 from keelrl_train.timing import Stopwatch
+from keelrl_train.user_code import blamed
 
 LOGGER = logging.getLogger("keelrl.train")
 
@@ -50,8 +51,8 @@ class Grpo(Algorithm):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         config, options = self.config, self.config.grpo
-        if self.needs_reward and not config.reward and not config.is_multi_turn:
-            raise ConfigError(f"reward: {config.algorithm} needs one, such as exact, math or path/to/file.py:name.")
+        if self.needs_reward and not (config.reward or config.is_multi_turn):
+            _require_own_rewards(config.algorithm, inputs)
         if options.max_staleness and config.policy.generation.backend is None:
             raise ConfigError("grpo.max_staleness needs a separate generator: set policy.generation.backend.")
         if options.max_staleness and options.importance_cap is None:
@@ -170,6 +171,9 @@ class Grpo(Algorithm):
                 episodes = self.task.play(Sampler.of(policy, **sampling), prompts, size, seed, clock)
             require_most_succeeded([episode.error for episode in episodes])
             groups += [episodes[first : first + size] for first in range(0, len(episodes), size)]
+            for group in filter(None, map(succeeded, groups[-len(episodes) // size :])):
+                with blamed("data.sampler"):
+                    self.row_sampler.observe(group[0].row_index, [episode.reward for episode in group])
         metrics = describe(groups, self.config) | {"skipped_rows": skipped_rows}
         if len(groups) > wanted:
             groups = sorted(groups, key=teaches, reverse=True)[:wanted]
@@ -213,3 +217,11 @@ class Grpo(Algorithm):
                     advantage = advantage[batch["token_mask"][row].bool()].mean().nan_to_num()
                 samples[-1]["advantage"] = float(advantage)
         return samples
+
+
+def _require_own_rewards(algorithm: str, inputs: Inputs) -> None:
+    for split in filter(None, (inputs.train, inputs.held_out)):
+        lacking = [source.name for source in split.sources if not source.config.reward]
+        if lacking or not split.sources:
+            rows = f" for {', '.join(lacking) or split.source}" if inputs.train.has_own_rewards else ""
+            raise ConfigError(f"reward: {algorithm} needs one{rows}, such as exact, math or path/to/file.py:name.")

@@ -106,7 +106,8 @@ class SftLoss:
 class DpoLoss:
     """The sigmoid loss of DPO. A pair is two rows with one `unit_id`, of which one is `chosen`.
 
-    Reads those two columns, and `reference_logprobs` at temperature 1.
+    Reads those two columns, and `reference_logprobs` at temperature 1. Where a side takes several rows, one for
+    each turn, `rows_per_pair` is the mean over the batch.
     """
 
     beta: float = 0.1
@@ -115,7 +116,8 @@ class DpoLoss:
     def __call__(self, logprobs: Tensor, data: Batch, global_valid_seqs: Tensor, global_valid_toks: Tensor) -> Share:
         rewards = self.beta * torch.where(scored_tokens(data), logprobs - data["reference_logprobs"], 0.0).sum(dim=1)
         margins = pair_sums(torch.where(data["chosen"], rewards, -rewards), data)
-        pairs = (global_valid_seqs / 2).clamp(min=1)
+        rows_per_pair = data["rows_per_pair"][0] if "rows_per_pair" in data else 2
+        pairs = (global_valid_seqs / rows_per_pair).clamp(min=1)
         metrics = {"margin": margins.detach().sum() / pairs, "accuracy": (margins > 0).sum() / pairs}
         return -torch.nn.functional.logsigmoid(margins).sum() / pairs, metrics
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,14 +21,19 @@ from keelrl_train.algorithms.base import (
 )
 from keelrl_train.algorithms.joints import UserLoss
 from keelrl_train.algorithms.losses import DpoLoss, SftLoss
-from keelrl_train.data.dataset import Examples, Row, Split, cell, require_length
-from keelrl_train.data.rendering import Tokens, as_messages, shared_length
+from keelrl_train.data.dataset import Examples, Row, Split, require_length
+from keelrl_train.data.layouts import Layout, pair_layout, sft_layout
+from keelrl_train.data.mixture import SOURCE_NAME
+from keelrl_train.data.rendering import Tokens, shared_length
 from keelrl_train.deadlines import STOP
 from keelrl_train.rollout.measuring import ROWS_AT_ONCE
 from keelrl_train.timing import Stopwatch
 
 Example = tuple[Tokens, ...]
 Encoder = Callable[[Row], Example]
+Result = TypeVar("Result")
+
+_WEIGHT, _EXAMPLES = "(weight)", "(examples)"  # Summed beside the metrics of a loss.
 
 
 class Supervised(Algorithm):
@@ -47,12 +52,18 @@ class Supervised(Algorithm):
         self.updates_per_step = self.optimizer_steps_for(self.config.prompts_per_step * len(self.row_names))
         self.examples = self._examples(inputs.train)
         self.held_out = self._examples(inputs.held_out) if inputs.held_out else None
-        is_scored = self.config.reward or self.config.is_multi_turn
+        is_scored = (
+            self.config.reward or self.config.is_multi_turn or (inputs.held_out and inputs.held_out.has_own_rewards)
+        )
         self.held_out_task = inputs.task(inputs.held_out) if inputs.held_out and is_scored else None
 
     @abstractmethod
     def encoder(self, split: Split) -> Encoder:
         """Work out the layout of a split from its columns, and return what encodes its rows."""
+
+    def checker(self, split: Split) -> Callable[[Row], object]:
+        """Return a quick check, without tokenizing, for every row to pass before the start."""
+        return lambda row: None
 
     @abstractmethod
     def batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
@@ -63,35 +74,43 @@ class Supervised(Algorithm):
         """Count what the loss of a batch is a mean over."""
 
     def step(self, policy: Policy, step: int, clock: Stopwatch) -> StepReport:
+        noted = len(self.inputs.drawn)
         with clock.phase("data"):
             examples, skipped = self.draw(self.examples)
-        batch = self._full_batch(policy, examples, clock)
+        # A conversation may take several rows. Those stay in one optimizer step, and the count of steps stays too.
+        is_split = any(tokens.earlier for example in examples for tokens in example)
+        rows_per_update = self.config.policy.train_global_batch_size if is_split else None
+        size = (rows_per_update or len(examples) * len(self.row_names)) // len(self.row_names)
+        batches = [
+            self._full_batch(policy, examples[first : first + size], clock) for first in range(0, len(examples), size)
+        ]
         with clock.phase("train"):
-            metrics, sums = update(policy, batch, self.loss)
-        metrics |= {"response_length": int(batch["token_mask"].sum()) / batch.size, "skipped_rows": skipped}
+            metrics, sums = update(policy, batches if is_split else batches[0], self.loss)
+        tokens = sum(int(batch["token_mask"].sum()) for batch in batches)
+        metrics |= {"response_length": tokens / (len(examples) * len(self.row_names)), "skipped_rows": skipped}
+        for name, indices in self.inputs.train.parts().items():
+            metrics[f"source/{name}/rows"] = sum(index in indices for index in self.inputs.drawn[noted:])
         return StepReport(with_loss_metrics(metrics, sums, self.updates_per_step))
 
     def evaluate(self, policy: Policy) -> StepReport:
         if self.held_out is None:
             return StepReport()
-        totals: Counter[str] = Counter()
-        whole = evaluated = 0
-        for examples in self.held_out.chunks(ROWS_AT_ONCE):
-            STOP.check()
-            batch = self._full_batch(policy, examples, Stopwatch())
-            result, weight = policy.train(batch, self.loss, eval_mode=True, gbs=batch.size), self.weight(batch)
-            means = {**result["all_mb_metrics"], "loss": result["loss"].tolist()}
-            totals.update({name: weight * sum(shares) for name, shares in means.items()})
-            whole, evaluated = whole + weight, evaluated + len(examples)
-        metrics = {f"eval_{name}": total / whole for name, total in totals.items()}
-        metrics["eval_skipped_rows"] = len(self.held_out) - evaluated
+        metrics, overall = {}, Counter[str]()
+        for source, indices in (self.held_out.split.parts() or {"": range(len(self.held_out))}).items():
+            totals = self._held_out_sums(policy, self.held_out.chunks(ROWS_AT_ONCE, indices))
+            overall.update(totals)
+            metrics |= _means(totals, f"eval_source/{source}/") if source else {}
+        metrics |= _means(overall, "eval_") | {"eval_skipped_rows": len(self.held_out) - overall[_EXAMPLES]}
         return held_out_report(policy, self.held_out_task, self.config) + StepReport(metrics)
 
     def example_rows(self) -> Iterator[list[int]]:
-        return (row.ids for (example,) in self.examples.chunks(1) for row in example)
+        return (row.ids for (example,) in self.examples.chunks(1) for tokens in example for row in tokens.rows)
 
     def preview(self) -> Preview:
-        rows = dict(zip(self.row_names, next(self.examples.chunks(1))[0], strict=True))
+        rows = {}
+        for name, tokens in zip(self.row_names, next(self.examples.chunks(1))[0], strict=True):
+            for number, row in enumerate(tokens.rows, 1):
+                rows[f"{name}, row {number} of {len(tokens.rows)}" if tokens.earlier else name] = row
         return Preview(rows, self.held_out_task.trial() if self.held_out_task else None)
 
     def _full_batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
@@ -102,48 +121,61 @@ class Supervised(Algorithm):
                 batch["reference_logprobs"] = policy.get_scored_logprobs(batch, reference=True, temperature=temperature)
         return batch
 
+    def _held_out_sums(self, policy: Policy, chunks: Iterator[list[Example]]) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for examples in chunks:
+            STOP.check()
+            batch = self._full_batch(policy, examples, Stopwatch())
+            result, weight = policy.train(batch, self.loss, eval_mode=True, gbs=batch.size), self.weight(batch)
+            means = {**result["all_mb_metrics"], "loss": result["loss"].tolist()}
+            totals.update({name: weight * sum(shares) for name, shares in means.items()})
+            totals.update({_WEIGHT: weight, _EXAMPLES: len(examples)})
+        return totals
+
     def _examples(self, split: Split) -> Examples[Example]:
-        return Examples(split, partial(self._checked, self.encoder(split)), self.config.data)
+        encode = partial(self._checked, self._by_source(self.encoder, split))
+        return Examples(split, encode, self.config.data, check=self._by_source(self.checker, split))
+
+    def _by_source(self, make: Callable[[Split], Callable[[Row], Result]], split: Split) -> Callable[[Row], Result]:
+        """Each source of a mixture has a layout of its own."""
+        made = {source.name: make(Split.mix([source], self.config.data)) for source in split.sources}
+        return (lambda row: made[row[SOURCE_NAME]](row)) if made else make(split)
 
     def _checked(self, encode: Encoder, row: Row) -> Example:
         example = encode(row)
-        for tokens in example:
+        for tokens in (one for whole in example for one in whole.rows):
             require_length(tokens.ids, self.inputs.pretrained.max_length, "the row")
             if not any(tokens.scored):
                 raise DataError("the row has nothing for the assistant to learn")
         return example
 
-    def _completed(self, row: Row, prompt_key: str, completion_key: str) -> Tokens:
-        completion = cell(row, completion_key)
-        completion = str(completion) if isinstance(completion, int | float) else completion
-        return self.renderer.completed(self.renderer.prepare(cell(row, prompt_key)), completion, row.get("tools"))
+    def _encode(self, layout: Layout, row: Row) -> Example:
+        renderer, samples = self.renderer.for_row(row), layout(row)
+        example = tuple(renderer.completed(one.prompt, one.completion, row.get("tools")) for one in samples)
+        if samples[0].begins_with_prompt:
+            rows = [tokens.ids for tokens in example]
+            start = min(shared_length(*rows), *(len(ids) - 1 for ids in rows))
+            return tuple(Tokens.scored_from(start, ids) for ids in rows)
+        return example
 
 
 class Sft(Supervised):
-    """Learns `messages`, a prompt with its `completion` or answer, or plain `text`."""
+    """Learns a conversation, a prompt with its `completion` or answer, or plain `text`."""
 
     loss = SftLoss()
     row_names = ("example",)
 
     def encoder(self, split: Split) -> Encoder:
-        data, renderer = self.config.data, self.renderer
-        if messages := split.find("messages"):
-            return lambda row: (renderer.conversation(self._prepared(cell(row, messages)), row.get("tools")),)
-        if not split.find(data.prompt_key) and (text := split.find("text")):
-            return lambda row: (renderer.completed("", cell(row, text)),)
-        advice = "SFT reads `messages`, or `text`, or data.prompt_key with `completion` or data.answer_key."
-        prompt_key = split.column(data.prompt_key, advice)
-        completion_key = split.find("completion") or split.column(data.answer_key, advice)
-        return lambda row: (self._completed(row, prompt_key, completion_key),)
+        return partial(self._encode, self.checker(split))
+
+    def checker(self, split: Split) -> Layout:
+        return sft_layout(split, self.renderer)
 
     def batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
-        return as_batch([tokens for (tokens,) in examples])
+        return as_batch([row for (tokens,) in examples for row in tokens.rows])
 
     def weight(self, batch: BatchedDataDict[Any]) -> int:
         return int(batch["token_mask"].sum())
-
-    def _prepared(self, messages: Any) -> Any:
-        return self.renderer.prepare(as_messages(messages, "user"))
 
 
 class Dpo(Supervised):
@@ -159,39 +191,25 @@ class Dpo(Supervised):
         super().__init__(inputs)
 
     def encoder(self, split: Split) -> Encoder:
-        keys = [split.column(name, "DPO reads `chosen` and `rejected`.") for name in self.row_names]
-        prompt_key = self.config.data.prompt_key
-        if prompt_key != "prompt" or split.find(prompt_key):
-            prompt_key = split.column(prompt_key, "It is data.prompt_key.")
+        return partial(self._encode, self.checker(split))
 
-        def encode(row: Row) -> Example:
-            pair = [cell(row, key) for key in keys]
-            if row.get(prompt_key) is None or all(map(_has_own_prompt, pair)):
-                return self._from_whole_texts(pair, row)
-            return tuple(self._completed(row, prompt_key, key) for key in keys)
-
-        return encode
+    def checker(self, split: Split) -> Layout:
+        return pair_layout(split, self.renderer)
 
     def batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
-        batch = as_batch([tokens for pair in examples for tokens in pair])
-        batch["unit_id"], batch["chosen"] = torch.arange(batch.size) // 2, torch.arange(batch.size) % 2 == 0
+        sides = [tokens for pair in examples for tokens in pair]
+        batch = as_batch([row for tokens in sides for row in tokens.rows])
+        side_of_row = torch.arange(len(sides)).repeat_interleave(torch.tensor([len(tokens.rows) for tokens in sides]))
+        batch["unit_id"], batch["chosen"] = side_of_row // 2, side_of_row % 2 == 0
+        if batch.size > len(sides):
+            batch["rows_per_pair"] = torch.full((batch.size,), batch.size / len(examples))
         return batch
 
     def weight(self, batch: BatchedDataDict[Any]) -> int:
-        return batch.size
-
-    def _from_whole_texts(self, pair: Sequence[Any], row: Row) -> Example:
-        """Encode a pair whose prompt is whatever both begin with."""
-        if all(isinstance(text, str) for text in pair):
-            if not shared_length(*pair):
-                raise DataError("the row has no prompt, and its two texts do not begin alike. Set data.prompt_key")
-            rows = [self.renderer.completed("", text).ids for text in pair]
-            start = min(shared_length(*rows), *(len(ids) - 1 for ids in rows))
-            return tuple(Tokens.scored_from(start, ids) for ids in rows)
-        chats: list[Any] = [self.renderer.prepare(as_messages(messages, "assistant")) for messages in pair]
-        start = min(shared_length(*chats), *(len(chat) - 1 for chat in chats))
-        return tuple(self.renderer.conversation(chat, row.get("tools"), start) for chat in chats)
+        return 2 * len(batch["unit_id"].unique())
 
 
-def _has_own_prompt(completion: Any) -> bool:
-    return isinstance(completion, list) and as_messages(completion, "")[0]["role"] in ("system", "user")
+def _means(totals: Counter[str], prefix: str) -> dict[str, float]:
+    return {
+        prefix + name: total / totals[_WEIGHT] for name, total in totals.items() if name not in (_WEIGHT, _EXAMPLES)
+    }

@@ -1,6 +1,7 @@
 """From a file, a dict or keywords to a `TrainConfig`."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ ConfigSource = TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 _PATH_KEYS = (
     "data.train",
     "data.eval",
+    "policy.chat_template",
     "policy.model_name",
     "reward.model",
     "teacher",
@@ -23,7 +25,7 @@ _PATH_KEYS = (
     "ppo.critic.model_name",
 )
 _CODE_KEYS = (
-    *("reward", "reward.function", "loss", "advantage", "callbacks"),
+    *("reward", "reward.function", "loss", "advantage", "callbacks", "data.sampler"),
     *("environment", "environment.factory", "environment_factory", "tools", "agent", "agent.function"),
 )
 
@@ -79,10 +81,13 @@ def _anchor(value: Any, key: str, folder: Path, overridden: set[str]) -> Any:
     if isinstance(value, list):
         return [_anchor(item, key, folder, overridden) for item in value]
     key = key.partition(".")[0] if key.startswith("environment_factory.") else key
+    if named := re.fullmatch(r"(data\.(?:train|eval))\.[^.]+(?:\.source|\.(reward.*))?", key):
+        key = named[2] or named[1]
     if not isinstance(value, str) or not (key in _PATH_KEYS + _CODE_KEYS or _is_plugins_path(key)):
         return value
     file = value.rpartition(":")[0] if key in _CODE_KEYS else value
-    return str(folder.absolute() / value) if file and (folder / file).exists() else value
+    # Not Path.exists, which raises for a text that is too long for a name, such as a template.
+    return str(folder.absolute() / value) if file and os.path.exists(folder / file) else value  # noqa: PTH110
 
 
 def _is_plugins_path(key: str) -> bool:

@@ -1,8 +1,10 @@
 """The configuration of a run. The docstring under a field is its entry in the reference."""
 
+import copy
 import math
 import os
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, Literal, Self
 
 import attrs
@@ -11,6 +13,7 @@ from attrs import field
 from keelrl import PolicyConfig, discovery
 from keelrl.schema import KeyProblem, non_negative, positive, require, structure, structure_fields, unstructure
 from keelrl_train.config.models import TeacherConfig
+from keelrl_train.config.sources import held_out_sources, training_sources
 from keelrl_train.hookspecs import ALGORITHMS
 
 share = require(lambda value: 0 <= value <= 1, "from 0 to 1")
@@ -36,10 +39,10 @@ BUILT_IN = (*FAMILY, "sft", "dpo", "distill")
 class DataConfig:
     """Where the rows come from, and how they become tokens."""
 
-    train: str
-    """A JSONL, JSON, CSV, TSV or Parquet file, or a hub data set such as `openai/gsm8k:main`."""
-    eval: str | float | None = None
-    """Held-out rows: another source, or a count or share to take off the end of `train`. None is no evaluation."""
+    train: Any = field(converter=training_sources)
+    """A data file, a hub data set such as `openai/gsm8k:main`, a `Dataset`, a list of dicts, or a mixture by name."""
+    eval: Any = field(default=None, converter=held_out_sources)
+    """Held-out rows: another source, several by name, or a count or share to take off the end of `train`."""
     prompt_key: str = "prompt"
     """The column of prompts: strings, used as they are, or lists of chat messages."""
     answer_key: str = "answer"
@@ -52,6 +55,10 @@ class DataConfig:
     """Variables for the chat template, such as `enable_thinking`."""
     shuffle: bool = True
     """Draw the training rows in a new order each epoch."""
+    sampler: Any = field(default=None, validator=user_code)
+    """What picks the next rows: `drop_solved`, or a `RowSampler` class or a function as `path/to/file.py:name`."""
+    sampler_options: Mapping[str, Any] = field(factory=dict)
+    """Keywords for it."""
     max_prompt_tokens: int | None = field(default=None, validator=positive)
     """The longest prompt to sample from: by default, any that leaves room for one new token."""
     overlong: Literal["error", "skip"] = "error"
@@ -60,10 +67,6 @@ class DataConfig:
     """Evaluate on only this many held-out rows, from the first."""
     accept_changes: bool = False
     """Resume although the training rows have changed. If their count has, this epoch repeats some and misses some."""
-
-    def __attrs_post_init__(self) -> None:
-        if isinstance(self.eval, int | float) and not (0 < self.eval < 1 or (self.eval >= 1 and self.eval % 1 == 0)):
-            raise KeyProblem("eval", f"must be a source, a count of rows or a share below 1, not {self.eval}")
 
 
 @attrs.frozen(kw_only=True)
@@ -283,6 +286,8 @@ class TrainConfig:
     """Likewise, functions or classes to call after a step, an evaluation and a save."""
     steps: int = field(default=100, validator=positive)
     """Training steps. The data is cycled through as often as needed."""
+    epochs: float | None = field(default=None, validator=positive)
+    """Passes over the training rows, in place of `steps`. The last step is filled from the next pass."""
     prompts_per_step: int = field(default=8, validator=positive)
     """Rows of data in one step: prompts, SFT examples or DPO pairs."""
     samples_per_prompt: int = field(default=8, validator=positive)
@@ -317,6 +322,10 @@ class TrainConfig:
     """The validated sections of plugins' algorithms. Each is given as a top-level key of its algorithm's name."""
 
     def __init__(self, **keys: Any) -> None:
+        if keys.get("epochs") is not None and keys.get("steps") is not None:
+            raise KeyProblem("epochs", "it takes the place of `steps`: give one, or set the other to null")
+        if keys.get("steps", 0) is None:
+            del keys["steps"]
         if "reward" in keys:
             keys["reward"] = _reward_terms(keys["reward"])
         if isinstance(keys.get("environment"), str) or callable(keys.get("environment")):
@@ -337,6 +346,15 @@ class TrainConfig:
         if isinstance(keys["policy"], Mapping) and "seed" not in keys["policy"]:
             arguments["policy"] = attrs.evolve(arguments["policy"], seed=arguments["seed"])
         self.__attrs_init__(**arguments)
+
+    def for_rows(self, rows: int) -> Self:
+        """Return this config with `epochs` turned into `steps`."""
+        resolved = copy.copy(self)
+        if self.epochs is not None:
+            drawn = Fraction(str(self.epochs)) * rows
+            object.__setattr__(resolved, "steps", math.ceil(drawn / self.prompts_per_step))
+            object.__setattr__(resolved, "epochs", None)
+        return resolved
 
     @property
     def is_multi_turn(self) -> bool:
@@ -363,6 +381,8 @@ class TrainConfig:
         """Return what `from_dict` turns back into an equal config: plain data, and the user's code as it was given."""
         keys = {field.name: unstructure(getattr(self, field.name)) for field in attrs.fields(TrainConfig)}
         sections: dict[str, Any] = keys.pop("sections")
+        if self.epochs is not None:
+            del keys["steps"]
         code = {"loss": self.loss, "advantage": self.advantage, "callbacks": list(self.callbacks)}
         return keys | sections | code
 
@@ -379,6 +399,11 @@ def _algorithm_sections(algorithm: str, given: Mapping[str, Any], plugged_in: li
             elif given.get(name) is not None:
                 raise KeyProblem(name, "this algorithm has no options")
     return sections
+
+
+def reward_of(source: str, reward: Any) -> tuple[RewardConfig, ...]:
+    """Validate the reward of a named source."""
+    return structure(_reward_terms(reward), tuple[RewardConfig, ...], f"data: {source}.reward")
 
 
 def _reward_terms(reward: Any) -> list[Any]:

@@ -2,77 +2,76 @@
 
 import copy
 import json
+import sys
 from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import attrs
 
 from keelrl import DataError, ModelError
+from keelrl.errors import one_line
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.sections import DataConfig
-from keelrl_train.user_code import blamed
+from keelrl_train.data.chat.borders import Borders, any_of
+from keelrl_train.data.chat.dialect import REPLY, TRIAL_TOOLS, Dialect
+from keelrl_train.data.chat.messages import Message, as_messages, from_json, require_no_media
+from keelrl_train.data.chat.template import Template, shared_length
+from keelrl_train.data.dataset import overlong
+from keelrl_train.data.tokens import Codec, Tokens
 
-Message = Mapping[str, Any]
+__all__ = ["Message", "Renderer", "Text", "Tokens", "Tools", "as_messages", "shared_length"]
+
 Text = str | Sequence[Message]
 Tools = Sequence[Any] | str | None
 """Schemas for the chat template, or the JSON text of a list of them."""
 
-# Stands in for a reply, to see what a template writes around one.
-_MARK = "\ue000reply\ue000"
-_MARKED_REPLY = {"role": "assistant", "content": _MARK}
 
-
-@attrs.frozen
-class Tokens:
-    """One row, and which of its tokens a loss scores."""
-
-    ids: list[int]
-    scored: list[bool]
-
-    @classmethod
-    def scored_from(cls, start: int, ids: list[int]) -> "Tokens":
-        return cls(ids, [position >= max(start, 1) for position in range(len(ids))])
-
-
-class Renderer:
+class Renderer(Codec):
     """A tokenizer with the run's settings for chat."""
 
-    def __init__(self, tokenizer: Any, config: DataConfig, vocab_size: int, stop_ids: Sequence[int] = ()) -> None:
-        self.tokenizer = tokenizer
-        self.vocab_size = vocab_size
-        self.config = config
-        self.stop_ids: frozenset[int] = frozenset({*stop_ids, tokenizer.eos_token_id} - {None})
-        bos = tokenizer.bos_token_id
-        self._start: list[int] = [bos] if tokenizer.encode("a")[:1] == [bos] else []
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special_tokens: set[str] = {*added, *tokenizer.all_special_tokens}
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: DataConfig,
+        vocab_size: int,
+        stop_ids: Sequence[int] = (),
+        max_length: int = sys.maxsize,
+    ) -> None:
+        super().__init__(tokenizer, vocab_size)
+        self.config, self._max_length = config, max_length
+        self._own_stop_ids = {*stop_ids, tokenizer.eos_token_id} - {None}
+        self._templates = lru_cache(maxsize=64)(self._study)
 
     @classmethod
     def of(cls, pretrained: Pretrained, config: DataConfig) -> "Renderer":
         tokenizer = pretrained.load_tokenizer()
         if tokenizer is None:
             raise ModelError(f"{pretrained.name} has no tokenizer, and training on text needs one.")
-        return cls(tokenizer, config, pretrained.vocab_size, pretrained.eos_token_ids)
+        return cls(tokenizer, config, pretrained.vocab_size, pretrained.eos_token_ids, pretrained.max_length)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The model's own stop tokens, the tokenizer's EOS, and any other with which the template ends a reply."""
+        variables = json.dumps(dict(self.config.chat_template_kwargs), default=str)
+        templates = [self._templates(variables, tools) for tools in (False, True) if self.tokenizer.chat_template]
+        stops = [self.tokenizer.convert_tokens_to_ids(token) for one in templates for token in one.borders.stops]
+        return frozenset({*self._own_stop_ids, *stops})
 
     def for_row(self, row: Mapping[str, Any]) -> "Renderer":
-        """Return a renderer that also gives the template the row's `chat_template_kwargs`."""
-        variables = {**self.config.chat_template_kwargs, **(row.get("chat_template_kwargs") or {})}
+        """Return a renderer that also gives the template the row's `chat_template_kwargs`. Refuse a row with images."""
+        require_no_media(row)
+        given = from_json(row.get("chat_template_kwargs"), "`chat_template_kwargs`") or {}
+        if not isinstance(given, Mapping):
+            raise DataError(f"`chat_template_kwargs` must be a mapping, not {given!r:.80}")
+        if not (variables := {name: value for name, value in given.items() if value is not None}):
+            return self
         renderer = copy.copy(self)
-        renderer.config = attrs.evolve(self.config, chat_template_kwargs=variables)
+        renderer.stop_ids = self.stop_ids
+        renderer.config = attrs.evolve(
+            self.config, chat_template_kwargs={**self.config.chat_template_kwargs, **variables}
+        )
         return renderer
-
-    def encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise DataError(f"the text holds half of a surrogate pair, {text[error.start]!a}") from None
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if max(ids, default=0) >= self.vocab_size:
-            raise DataError(f"the tokenizer gives id {max(ids)}, outside the model's vocabulary of {self.vocab_size}")
-        return ids
-
-    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False))
 
     def raw(self, ids: Sequence[int]) -> str:
         """Decode a reply with its markers, such as those of a tool call, but without the token that ended it."""
@@ -92,10 +91,10 @@ class Renderer:
     def prompt(self, prompt: Text, tools: Tools = None) -> list[int]:
         """Tokenize a prepared prompt for the model to continue. A last message of the assistant is left open."""
         if isinstance(prompt, str):
-            ids = self._plain(prompt)
+            ids = self.opening(self._within_limit(prompt, "the prompt"))
         else:
-            ending = "continue_final_message" if prompt[-1]["role"] == "assistant" else "add_generation_prompt"
-            ids = self.encode(self._render(prompt, tools, **{ending: True}))
+            template, tools = self._template(tools)
+            ids = self.encode(self._within_limit(template.prompt(as_messages(prompt, ""), tools), "the prompt"))
         if not ids:
             raise DataError("the prompt is empty")
         return ids
@@ -106,90 +105,75 @@ class Renderer:
             return self.conversation([*prompt, *as_messages(completion, "assistant")], tools, len(prompt))
         if not isinstance(completion, str):
             raise DataError("the prompt is a string but its completion is not: set data.chat=true")
-        start, ids = self._plain(prompt), self._plain(prompt + completion)
+        ids, start = self.opening(self._within_limit(prompt + completion, "the row")), self.opening(prompt)
         if ids[: len(start)] != start:  # A token spans the border, but the model will be given the prompt's own.
-            ids = start + self.encode(completion)
+            ids = start + self.continuation(completion)
         eos = self.tokenizer.eos_token_id
-        return Tokens.scored_from(len(start), ids if eos is None or ids[-1:] == [eos] else [*ids, eos])
+        is_ended = eos is None or (len(ids) > len(start) and ids[-1] in self.stop_ids)
+        return Tokens.scored_from(len(start), ids if is_ended else [*ids, eos])
 
     def conversation(self, messages: Sequence[Message], tools: Tools = None, first_scored: int = 0) -> Tokens:
-        """Tokenize a whole conversation, scoring the assistant's messages from number `first_scored` on."""
-        text = self._render(messages, tools)
-        ids = self.encode(text)
-        scored = [False] * len(ids)
-        for turn in range(max(first_scored, 1), len(messages)):
-            if messages[turn]["role"] == "assistant":
-                span = self._reply_span(messages, turn, text, tools)
-                start, end = (shared_length(ids, self.encode(text[:offset])) for offset in span)
-                scored[start:end] = [True] * (end - start)
-        return Tokens(ids, scored)
+        """Tokenize a conversation, scoring the assistant's messages from number `first_scored` on, but for weight 0."""
+        messages, (template, tools) = as_messages(messages, ""), self._template(tools)
+        turns = range(max(first_scored, 1), len(messages))
+        learned = [turn for turn in turns if messages[turn]["role"] == "assistant" and messages[turn].get("weight", 1)]
+        rows = []
+        for row in template.rows(messages, tools, learned):
+            self._within_limit(row.text, "the row")
+            if unknown := {row.text[one.stop : one.end] for one in row.replies} - self._stop_tokens:
+                problem = f"this row's chat_template_kwargs make a reply end in {min(unknown)}, where the model goes on"
+                raise DataError(f"{problem}. Set them in data.chat_template_kwargs")
+            rows.append(self.masked(row))
+        return attrs.evolve(rows[-1], earlier=tuple(rows[:-1]))
 
     def bridge(
         self, history: Text, last_token: int, observation: Text, tools: Tools = None, reply: Message | None = None
     ) -> list[int]:
         """Return the tokens between a sampled reply to `history` and the next reply. The reply is never rendered."""
         if isinstance(observation, str):
-            return self.encode(observation)
+            return self.continuation(observation)
         if isinstance(history, str):
             raise DataError("An environment's observation can be messages only if its prompt is.")
-        messages = [*history, _MARKED_REPLY, *as_messages(observation, "user")]
-        ids = self.encode(_around_mark(self._render(messages, tools, add_generation_prompt=True))[1])
-        already_closed = ids[:1] == [last_token] and self.decode(ids[:1], keep_special=True) in self._special_tokens
-        return ids[1:] if already_closed else ids
+        (template, tools), before = self._template(tools), as_messages(history, "")
+        before = before[:-1] if before[-1]["role"] == "assistant" else before  # The model went on with that one.
+        messages = [*before, *as_messages([reply or REPLY], ""), *as_messages(observation, "user")]
+        last = self.tokenizer.convert_ids_to_tokens(last_token)
+        text = template.after_reply(messages, len(before), tools, last)
+        if last in template.borders.stops and (ids := self.encode(last + text))[:1] == [last_token]:
+            return ids[1:]
+        return self.continuation(text)
 
-    def _reply_span(self, messages: Sequence[Message], turn: int, text: str, tools: Tools) -> tuple[int, int]:
-        # Rendering only the first turns would not do: templates may write a turn differently once others follow.
-        head, tail = _around_mark(self._render([*messages[:turn], _MARKED_REPLY, *messages[turn + 1 :]], tools))
-        opening = self._render(messages[:turn], tools, add_generation_prompt=True)
-        opens_the_reply = text.startswith(opening) and opening != self._render(messages[:turn], tools)
-        start = len(opening) if opens_the_reply else shared_length(head, text)
-        end = len(text) - shared_length(tail[::-1], text[start:][::-1])
-        closing = _around_mark(self._render([*messages[:turn], _MARKED_REPLY], tools))[1]
-        closing = closing[: shared_length(closing, text[end:])]
-        stops = [closing.index(token) + len(token) for token in self._special_tokens if token in closing]
-        return start, end + min(stops, default=len(closing))
+    @cached_property
+    def _stop_tokens(self) -> set[str]:
+        return set(self.tokenizer.convert_ids_to_tokens(list(self.stop_ids)))
 
-    def _render(self, messages: Sequence[Message], tools: Tools, **options: bool) -> str:
+    def _template(self, tools: Tools) -> tuple[Template, Tools]:
         if not self.tokenizer.chat_template:
-            raise DataError("the model's tokenizer has no chat template, so prompts must be plain strings")
-        options, tools = {**self.config.chat_template_kwargs, **options}, _parsed(tools)
-        with blamed("the chat template"):
-            return str(self.tokenizer.apply_chat_template(list(messages), tools=tools, tokenize=False, **options))
+            raise DataError(
+                "the model's tokenizer has no chat template: set policy.chat_template, or use plain strings"
+            )
+        tools = from_json(tools, "`tools`")
+        return self._templates(json.dumps(dict(self.config.chat_template_kwargs), default=str), bool(tools)), tools
 
-    def _plain(self, text: str) -> list[int]:
-        ids = self.encode(text)
-        return ids if ids[:1] == self._start else self._start + ids
+    def _study(self, variables: str, has_tools: bool) -> Template:
+        """Find out how the template behaves with these variables, which are JSON so that they can be a key."""
+        render = partial(self._render, json.loads(variables), tools=TRIAL_TOOLS if has_tools else None)
+        added = self.tokenizer.added_tokens_decoder
+        stops = {added[id_].content for id_ in self._own_stop_ids if id_ in added}
+        special = any_of({*stops, *(token.content for token in added.values() if token.special)})
+        dialect = Dialect(render, str(self.tokenizer.chat_template))
+        name = getattr(self.tokenizer, "name_or_path", None)
+        template = f"the chat template of {name}" if name else "the chat template"
+        return Template(template, dialect, Borders(dialect, special, stops, self.tokenizer.eos_token))
 
+    def _render(self, variables: Mapping[str, Any], messages: Sequence[Message], **options: Any) -> str:
+        try:
+            return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, **{**variables, **options}))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise DataError(one_line(error)) from error
 
-def as_messages(value: Any, role: str) -> list[Message]:
-    """Return checked chat messages. A string becomes one message from `role`."""
-    if isinstance(value, str):
-        return [{"role": role, "content": value}]
-    if not (isinstance(value, list | tuple) and value and all(map(_is_message, value))):
-        raise DataError(f"expected a string, or a list of messages with `role` and `content`, not {value!r:.80}")
-    # Parquet gives every message every key, and templates test for a key's presence.
-    return [{"content": ""} | {key: item for key, item in message.items() if item is not None} for message in value]
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Return the length of the longest common prefix."""
-    differences = (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
-    return next(differences, min(len(first), len(second)))
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
-
-
-def _parsed(tools: Tools) -> Tools:
-    try:
-        return json.loads(tools.strip() or "null") if isinstance(tools, str) else tools
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"`tools` is text, but not JSON: {error}") from None
-
-
-def _around_mark(text: str) -> tuple[str, str]:
-    head, mark, tail = text.rpartition(_MARK)
-    if not mark:
-        raise DataError("the chat template does not write the content of an assistant's message")
-    return head, tail
+    def _within_limit(self, text: str, what: str) -> str:
+        for count in self.least_counts(text) if 4 * len(text) > self._max_length else ():
+            if count > self._max_length:
+                raise overlong(what, f"more than {count}", self._max_length)
+        return text

@@ -53,6 +53,9 @@ class Episode(TokenRow):
     """What an environment's `step` paid for each turn. It is part of `reward`."""
     answer: Any = None
     """The row's, for a person to compare with."""
+    row_index: int = 0
+    source: str | None = None
+    """The name of its row's source, in a mixture."""
     error: str | None = None
     """Why it failed. Such an episode has no reward, and is in no baseline and no loss."""
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from keelrl import ConfigError
 from keelrl_train.config.sections import TrainConfig
 from keelrl_train.rollout.episodes import Episode, TokenRow, succeeded
-from keelrl_train.rollout.measuring import term_means
+from keelrl_train.rollout.measuring import source_means, term_means
 
 
 @attrs.frozen
@@ -75,6 +75,7 @@ def describe(groups: Sequence[Sequence[Episode]], config: TrainConfig) -> dict[s
     metrics = {
         "reward": fmean(episode.reward for episode in episodes),
         **term_means(episodes, "reward/"),
+        **source_means(episodes, "source/"),
         "reward_std": fmean(pstdev(episode.reward for episode in group) for group in groups),
         "uniform_groups": 1 - fmean(map(teaches, groups)),
         # The mean surprise of sampled tokens estimates the entropy, and needs no pass over the vocabulary.

@@ -34,6 +34,7 @@ def held_out_metrics(episodes: Sequence[Episode], rows: int) -> dict[str, float]
     return failures | {
         "eval_reward": fmean(episode.reward for episode in sound),
         **term_means(episodes, "eval_reward/"),
+        **source_means(episodes, "eval_source/"),
         "eval_response_length": fmean(episode.sampled_tokens for episode in sound),
         "eval_skipped_rows": rows - len(episodes),
     }
@@ -46,6 +47,21 @@ def term_means(episodes: Iterable[Episode], prefix: str) -> dict[str, float]:
         for label, score in episode.reward_terms.items():
             scores[prefix + label].append(score)
     return {name: fmean(values) for name, values in scores.items()}
+
+
+def source_means(episodes: Iterable[Episode], prefix: str) -> dict[str, float]:
+    """Measure the episodes of each named source apart."""
+    by_source = defaultdict(list)
+    for episode in episodes:
+        if episode.source is not None:
+            by_source[f"{prefix}{episode.source}/"].append(episode)
+    metrics: dict[str, float] = {}
+    for name, own in by_source.items():
+        metrics[f"{name}episodes"] = len(own)
+        metrics[f"{name}reward"] = fmean(episode.reward for episode in own)
+        metrics[f"{name}response_length"] = fmean(episode.sampled_tokens for episode in own)
+        metrics |= term_means(own, f"{name}reward/")
+    return metrics
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:

@@ -10,7 +10,8 @@ import torch
 from keelrl import Completion, DataError
 from keelrl_train import seeds
 from keelrl_train.config.sections import EnvironmentConfig, RewardConfig, TrainConfig
-from keelrl_train.data.dataset import Examples, Overlong, Row, Split
+from keelrl_train.data.dataset import Examples, Overlong, Row, Split, cell
+from keelrl_train.data.mixture import SOURCE_NAME
 from keelrl_train.data.rendering import Renderer
 from keelrl_train.rollout.agents import Agent, AgentPlay, ChatModel
 from keelrl_train.rollout.calls import Caller
@@ -53,6 +54,7 @@ class Task:
             prompt_key = split.find(data.prompt_key) or data.prompt_key
         else:
             prompt_key = split.column(data.prompt_key, "Set data.prompt_key.")
+        self._prompt_key = None if has_own_prompts else prompt_key
         self._rules = Rules(renderer, sessions, prompt_key, max_length, options)
         needed = {column for term in self.reward.terms for column in term.needs.values()}
         self._columns = [name for name in split.rows.columns if name != prompt_key or name in needed]
@@ -65,7 +67,7 @@ class Task:
         self._reopens = False
         self._needs_reward = config.algorithm != "distill"
         # An environment may be costly to start, so its prompts are not checked ahead.
-        self.prompts = _Prompts(split, self._encode, data, check_ahead=not has_own_prompts)
+        self.prompts = _Prompts(split, self._encode, data, check_ahead=not has_own_prompts, check=self._check)
 
     def play(
         self, sampler: Sampler, prompts: Sequence[Prompt], samples: int, seed: int, clock: Stopwatch
@@ -104,6 +106,8 @@ class Task:
             episode = play.episode
             episode.reward += total
             episode.reward_terms |= terms
+            episode.row_index = getattr(play.row, "index", 0)
+            episode.source = play.row[SOURCE_NAME] if self.prompts.split.sources else None
             episode.answer = None if (answer := play.row.get(self._answer_key or "")) is None else str(answer)
             if not episode.reward_terms and (self._agent or self._tried) and self._needs_reward:
                 raise DataError("An episode has no reward. Set `reward`, or let the environment or the agent give one.")
@@ -121,14 +125,14 @@ class Task:
             "answer": episode.answer,
             "conversation": episode.conversation if is_dialogue else None,
             "turn_rewards": episode.turn_rewards if is_dialogue else None,
+            "source": episode.source,
             "error": episode.error,
         }
         return sample | {name: value for name, value in extras.items() if value}
 
     def prompt(self, index: int) -> Prompt:
         """Return a prompt that was drawn before. If it has become too long, its episodes say so."""
-        split = self.prompts.split
-        return self.prompts.get(index) or Prompt(split.rows[split.indices[index]], index=index)
+        return self.prompts.get(index) or Prompt(self.prompts.split[index], index=index)
 
     def example_rows(self) -> Iterator[list[int]]:
         """Yield the tokens of each prompt. For an agent, whose prompts are its own, those of the prompt column."""
@@ -155,9 +159,13 @@ class Task:
         if self._agent:
             self._agent.close()
 
+    def _check(self, row: Row) -> None:
+        self.reward.check(row)
+        renderer = self.renderer.for_row(row)
+        if self._prompt_key is not None and not renderer.prepare(cell(row, self._prompt_key)):
+            renderer.prompt("")  # It is refused unless the tokenizer has a BOS to start from.
+
     def _encode(self, row: Row) -> Prompt:
-        for term in self.reward.terms:
-            term.check(row)
         if self._agent:
             return Prompt(row)
         if not self._rules.sessions.factories:

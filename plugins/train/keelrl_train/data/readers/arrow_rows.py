@@ -67,7 +67,7 @@ class ParquetRows(Rows):
         super().__init__(str(path), names, len(table), _digest_of([path]))
 
     def _read(self, position: int) -> dict[str, Any]:
-        return _with_plain_messages({name: array[position].as_py() for name, array in self._arrays.items()})
+        return with_plain_messages({name: array[position].as_py() for name, array in self._arrays.items()})
 
 
 class HubRows(Rows):
@@ -79,7 +79,7 @@ class HubRows(Rows):
         super().__init__(source, dataset.column_names, len(dataset), _digest_of(files))
 
     def _read(self, position: int) -> dict[str, Any]:
-        return _with_plain_messages(self._dataset[position])
+        return with_plain_messages(self._dataset[position])
 
 
 def _spooled(batches: Iterable[Any], schema: Any, source: str) -> Any:
@@ -106,7 +106,7 @@ def _digest_of(paths: Iterable[Path]) -> str:
     return digest.hexdigest()
 
 
-def _with_plain_messages(row: dict[str, Any]) -> dict[str, Any]:
+def with_plain_messages(row: dict[str, Any]) -> dict[str, Any]:
     """Arrow gives each message the keys of all others, as None. A chat template would take that for a tool call.
 
     Tools are padded in the same way, and the template would write each with the parameters of all others.

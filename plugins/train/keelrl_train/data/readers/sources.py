@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import pyarrow
 
@@ -13,6 +14,7 @@ from keelrl.schema import suggest
 from keelrl.toolkit.text import open_text
 from keelrl_train.data.readers.arrow_rows import HubRows, ParquetRows, TextRows
 from keelrl_train.data.readers.json_rows import json_rows
+from keelrl_train.data.readers.memory_rows import DatasetRows, ListRows
 from keelrl_train.data.readers.rows import Rows
 from keelrl_train.data.readers.table_rows import table_rows
 
@@ -23,11 +25,18 @@ _DATA_SET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.+-]+))?(?:@(?P<split>[\
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def open_rows(source: str, *, split: str | None = None) -> Rows:
+def open_rows(source: Any, *, split: str | None = None) -> Rows:
     """Open a JSONL, JSON, CSV, TSV or Parquet file, or a hub data set or its folder: `owner/name[:subset][@split]`.
 
+    It also takes a list of dicts, a `Dataset` or a `DatasetDict`.
     `split` is the one to take from a data set when `source` names none. A file has no splits, and ignores it.
     """
+    if isinstance(source, list | tuple):
+        return ListRows(source)
+    if isinstance(source, dict):
+        return DatasetRows(source[_choose(split, source, "The DatasetDict")])
+    if not isinstance(source, str | os.PathLike):
+        return DatasetRows(source)
     parts = _DATA_SET.fullmatch(os.fspath(source))
     if parts is None:
         raise DataError("The name of a data file is empty.")
@@ -62,10 +71,15 @@ def _open_data_set(name: str, subset: str | None, split: str | None) -> Rows:
         splits = datasets.load_dataset(name, subset)
     except Exception as error:  # It raises a dozen unrelated kinds, from several libraries.
         raise DataError(f"The data set {label!r} cannot be loaded: {describe(error)}") from error
+    split = _choose(split, splits, f"The data set {label!r}")
+    return HubRows(f"{label}@{split}", splits[split])
+
+
+def _choose(split: str | None, splits: dict[str, Any], owner: str) -> str:
     split = split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:
-        raise DataError(f"The data set {label!r} has no split {split!r}. {suggest(split, splits)}")
-    return HubRows(f"{label}@{split}", splits[split])
+        raise DataError(f"{owner} has no split {split!r}. {suggest(split, splits)}")
+    return split
 
 
 def _is_hub_name(name: str) -> bool:

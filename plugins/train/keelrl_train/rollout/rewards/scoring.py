@@ -3,10 +3,12 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from keelrl import ConfigError, DataError
-from keelrl_train.config.sections import RewardConfig
-from keelrl_train.data.dataset import Split
+from keelrl_train.config.sections import RewardConfig, reward_of
+from keelrl_train.data.dataset import Row, Split
+from keelrl_train.data.mixture import SOURCE_NAME
 from keelrl_train.rollout.rewards.models import ModelTerm
 from keelrl_train.rollout.rewards.styles import Columns, Progress
 from keelrl_train.rollout.rewards.terms import Scores, Term, finite
@@ -26,13 +28,30 @@ class Reward:
         progress: Progress | None = None,
     ) -> None:
         progress = progress or Progress()
-        self.terms = [
-            ModelTerm(config, split, progress) if config.model else Term(config, split, answer_key, style, progress)
-            for config in configs
-        ]
-        labels = [term.label for term in self.terms]
-        if len(set(labels)) < len(labels):
-            raise ConfigError(f"reward: the terms {labels} must have different names. Give them a `label`.")
+        self.terms: list[Term] = []
+        self._by_source: dict[str | None, list[Term]] = {}
+        own = {source.name: reward_of(source.name, source.config.reward) for source in split.sources}
+        made: list[tuple[RewardConfig, Term]] = []
+        for source in own or [None]:
+            terms = self._by_source[source] = []
+            for config in own.get(source or "") or configs:
+                term = next((term for other, term in made if other == config), None)
+                if term is None:
+                    term = (
+                        ModelTerm(config, split, progress)
+                        if config.model
+                        else Term(config, split, answer_key, style, progress)
+                    )
+                    made.append((config, term))
+                    self.terms.append(term)
+                terms.append(term)
+        for terms in (self.terms, *self._by_source.values()):
+            if len(labels := [term.label for term in terms]) > len(set(labels)):
+                raise ConfigError(f"reward: the terms {labels} must have different names. Give them a `label`.")
+
+    def check(self, row: Row) -> None:
+        for term in self._terms_for(row.get(SOURCE_NAME)):
+            term.check(row)
 
     def asks_for(self, keyword: str) -> bool:
         return any(keyword in inspect.signature(term.function).parameters for term in self.terms)
@@ -44,13 +63,20 @@ class Reward:
 
     def score(self, columns: Columns) -> list[tuple[float, dict[str, float]]]:
         """Return the total and the unweighted terms of each completion. A term that returns None does not apply."""
-        waiting = [term.begin(columns) for term in self.terms]
-        by_term = [_with_advice(term, finish, columns) for term, finish in zip(self.terms, waiting, strict=True)]
+        sources = columns.get(SOURCE_NAME) or [None] * len(columns["completions"])
+        waiting = []
+        for term in self.terms:
+            if rows := [index for index, source in enumerate(sources) if term in self._terms_for(source)]:
+                its_own = {name: [values[index] for index in rows] for name, values in columns.items()}
+                waiting.append((term, rows, term.begin(its_own)))
+        by_row: Scores = [{} for _ in sources]
+        for term, rows, finish in waiting:
+            for index, scores in zip(rows, _with_advice(term, finish, columns), strict=True):
+                by_row[index] |= scores
         results = []
-        for index, completion in enumerate(columns["completions"]):
-            scores = {name: score for of_term in by_term for name, score in of_term[index].items()}
+        for completion, source, scores in zip(columns["completions"], sources, by_row, strict=True):
             weighted = [term.config.weight * scores[term.label] for term in self.terms if term.label in scores]
-            if self.terms and not weighted:
+            if self._terms_for(source) and not weighted:
                 raise DataError(f"Every reward returned None for the completion {completion!r:.80}.")
             results.append((math.fsum(weighted), scores))
         return results
@@ -58,6 +84,9 @@ class Reward:
     def close(self) -> None:
         for term in self.terms:
             term.close()
+
+    def _terms_for(self, source: Any) -> list[Term]:
+        return self._by_source[None if None in self._by_source else source]
 
 
 def _with_advice(term: Term, finish: Callable[[], Scores], columns: Columns) -> Scores:

@@ -14,6 +14,7 @@ from keelrl.toolkit.threads import start_thread
 from keelrl_train.config.sections import RewardConfig
 from keelrl_train.data.dataset import Row, Split, cell
 from keelrl_train.deadlines import interruptible
+from keelrl_train.rollout.rewards import builtin
 from keelrl_train.rollout.rewards.processes import GraderProcesses
 from keelrl_train.rollout.rewards.styles import (
     TRL_KEYWORDS,
@@ -68,6 +69,8 @@ class Term:
             value = cell(row, column)
             if parameter == "answer" and isinstance(value, str) and not value.strip():
                 raise DataError(f"the row has no {column!r}")
+            if self.function in (builtin.exact, builtin.math):
+                builtin.answer_text(value)
 
     def begin(self, columns: Columns) -> Callable[[], Scores]:
         """Start a concurrent function, and return what waits for its scores. Any other is called only then."""

@@ -1,0 +1,80 @@
+"""Several named sources as one table of rows, and the order in which they take turns."""
+
+import hashlib
+import json
+from bisect import bisect_right
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import accumulate
+from typing import Any
+
+import attrs
+
+from keelrl_train.config.sections import DataConfig
+from keelrl_train.config.sources import SourceConfig
+from keelrl_train.data.readers import Rows
+
+SOURCE_NAME = "source_name"
+"""The column that says which source a row is from."""
+
+
+@attrs.frozen
+class Source:
+    name: str
+    config: SourceConfig
+    rows: Rows
+    indices: range
+
+    @property
+    def weight(self) -> Fraction:
+        return Fraction(str(self.config.weight or len(self.indices)))
+
+
+class MixedRows(Rows):
+    """One source after another. Their prompts and answers come under the run's own names for those columns."""
+
+    def __init__(self, sources: Sequence[Source], data: DataConfig) -> None:
+        self.sources = sources
+        self.starts = [0, *accumulate(len(source.indices) for source in sources)]
+        self._names = [_new_names(source, data) for source in sources]
+        columns = dict.fromkeys([*(name for names in self._names for name in names.values()), SOURCE_NAME])
+        identity = [
+            (source.name, source.rows.fingerprint(), len(source.indices), str(source.weight)) for source in sources
+        ]
+        label = ", ".join(f"{source.name} ({source.rows.source})" for source in sources)
+        super().__init__(
+            label, list(columns), self.starts[-1], hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        )
+
+    def where(self, index: int) -> str:
+        number, index = self._locate(self._position(index))
+        return self.sources[number].rows.where(index)
+
+    def _read(self, position: int) -> dict[str, Any]:
+        number, index = self._locate(position)
+        source = self.sources[number]
+        row = source.rows[index]
+        return {new: row[old] for old, new in self._names[number].items()} | {SOURCE_NAME: source.name}
+
+    def _locate(self, position: int) -> tuple[int, int]:
+        number = bisect_right(self.starts, position) - 1
+        return number, self.sources[number].indices[position - self.starts[number]]
+
+
+def take_turns(weights: Sequence[Fraction], position: int) -> tuple[int, int]:
+    """Return whose turn it is at `position`, and how many turns it has had. Any stretch follows the weights."""
+    total = sum(weights)
+    for number, weight in enumerate(weights[:-1]):
+        had = position * weight // total
+        if (position + 1) * weight // total > had:
+            return number, had
+        position, total = position - had, total - weight
+    return len(weights) - 1, position
+
+
+def _new_names(source: Source, data: DataConfig) -> dict[str, str]:
+    renamed = {}
+    for own, common in ((source.config.prompt_key, data.prompt_key), (source.config.answer_key, data.answer_key)):
+        if own or source.rows.columns_like(common):
+            renamed[source.rows.column(own or common)] = common
+    return {name: name for name in source.rows.columns if name not in renamed.values()} | renamed

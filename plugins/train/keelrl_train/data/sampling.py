@@ -1,0 +1,93 @@
+"""Choose which rows to train on next, for a curriculum."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from keelrl import ConfigError, DataError
+from keelrl_train.config.sections import DataConfig
+from keelrl_train.data.dataset import Row, Split
+from keelrl_train.user_code import blamed, load_callable
+
+LOGGER = logging.getLogger("keelrl.train")
+
+
+class RowSampler:
+    """Subclass it and name the class in `data.sampler`. As it stands, it takes the rows in their usual order."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows = rows
+        """The training rows, read on demand."""
+
+    def pick(self, candidates: Iterator[int], step: int) -> int:
+        """Return the index of the next row.
+
+        `candidates` goes on through the usual order, shuffled and mixed, and ends once it has offered every row.
+        """
+        return next(candidates)
+
+    def observe(self, index: int, rewards: Sequence[float]) -> None:
+        """Hear what a row's group of responses earned."""
+
+    def state(self) -> Any:
+        """Return, as JSON, all that it has to remember across a resume."""
+
+    def restore(self, state: Any) -> None:
+        """Go back to an earlier `state`. It is called on a new instance."""
+
+
+class DropSolved(RowSampler):
+    """Passes over a row once every response to it has reached `reward`, `times` times in a row."""
+
+    def __init__(self, rows: Sequence[Row], times: int = 1, reward: float = 1.0) -> None:
+        super().__init__(rows)
+        self.times, self.reward = times, reward
+        self.streaks: dict[int, int] = {}
+
+    def pick(self, candidates: Iterator[int], step: int) -> int:
+        for index in candidates:
+            if self.streaks.get(index, 0) < self.times:
+                return index
+        LOGGER.warning("Every row counts as solved, so all of them are drawn again. The data is too easy.")
+        self.streaks.clear()
+        return index
+
+    def observe(self, index: int, rewards: Sequence[float]) -> None:
+        if min(rewards) >= self.reward:
+            self.streaks[index] = self.streaks.get(index, 0) + 1
+        else:
+            self.streaks.pop(index, None)
+
+    def state(self) -> Any:
+        return sorted(self.streaks.items())
+
+    def restore(self, state: Any) -> None:
+        self.streaks = dict(state)
+
+
+class _Filter(RowSampler):
+    def __init__(self, rows: Sequence[Row], admits: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        super().__init__(rows)
+        self._admits, self._options = admits, options
+
+    def pick(self, candidates: Iterator[int], step: int) -> int:
+        for index in candidates:
+            if self._admits(self.rows[index], step, **self._options):
+                return index
+        raise DataError(f"data.sampler admits no row at step {step}.")
+
+
+def make_sampler(config: DataConfig, split: Split, state: Any = None) -> RowSampler:
+    """Return the sampler that a config names: a class, or a function `(row, step)` that says whether to take a row."""
+    given = (
+        DropSolved if config.sampler == "drop_solved" else load_callable(config.sampler or RowSampler, "data.sampler")
+    )
+    if not isinstance(given, type):
+        return _Filter(split, given, config.sampler_options)
+    if not issubclass(given, RowSampler):
+        raise ConfigError(f"data.sampler: {given.__name__} must be a subclass of keelrl_train.RowSampler.")
+    with blamed("data.sampler", ConfigError):
+        sampler = given(split, **config.sampler_options)
+        if state is not None:
+            sampler.restore(state)
+    return sampler
