@@ -114,7 +114,7 @@ class Policy(PolicyInterface, GenerationInterface):
             self._sampler = OwnSampler(self, [placement.replica for placement in placements])
             self._close_sampler = weakref.finalize(self, self._sampler.close)  # At exit too, and before the workers.
             self._meter = step_meter(self._replicas, self.pretrained.hf_config)
-            if self.config.generation.backend is not None:
+            if self.config.generation.backend is not None and device.has_values():
                 self._start_generator(self.config.generation.backend, generation_cluster or self.cluster)
         except BaseException:
             self.shutdown()
