@@ -58,6 +58,8 @@ class SchedulerConfig:
     """The shape after the warm-up."""
     warmup_steps: int = field(default=0, validator=non_negative)
     """Steps over which the rate rises to its peak. The first already has a rate above 0."""
+    warmup_from_zero: bool = False
+    """Give the first of them the rate 0 instead, as transformers does."""
     total_steps: int | None = field(default=None, validator=positive)
     """Where a decay ends. `linear` and `cosine` need it."""
     min_lr_ratio: float = field(default=0.0, validator=require(lambda ratio: 0 <= ratio <= 1, "from 0 to 1"))
@@ -66,7 +68,7 @@ class SchedulerConfig:
     def factor(self, steps_taken: int) -> float:
         """Return the share of the peak rate for the step that follows `steps_taken`."""
         if steps_taken < self.warmup_steps:
-            return (steps_taken + 1) / self.warmup_steps
+            return (steps_taken + (not self.warmup_from_zero)) / self.warmup_steps
         if self.name == "constant" or self.total_steps is None:
             return 1.0
         progress = min(1.0, (steps_taken - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))

@@ -1,6 +1,7 @@
 """Whatever the user's code does, the caller gets a result or a named error."""
 
 import asyncio
+import gc
 import re
 import sys
 import threading
@@ -56,6 +57,26 @@ def test_the_deadline_holds(hang):
         call_user_code("The grader", hang, 0.05)
     assert sys.gettrace() is tracer
     assert call_user_code("The grader", lambda: 7, 60) == 7
+
+
+def test_an_old_break_does_not_touch_a_later_or_an_outer_call():
+    kept = []
+
+    def keeps_it():
+        try:
+            time.sleep(1000)
+        except BaseException as error:
+            kept.append(error)
+
+    def outer():
+        for hang in (keeps_it, makes_up_a_result):
+            with pytest.raises(DataError, match="inner timed out"):
+                call_user_code("The inner", hang, 0.05)
+        kept.clear()
+        gc.collect()
+        return 7
+
+    assert call_user_code("The outer", outer, 60) == 7
 
 
 def test_the_deadline_holds_outside_the_main_thread():

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 TICK_SECONDS = 0.1
 _TICK = signal.SIGVTALRM  # Not SIGALRM, which math-verify and many graders set for themselves.
+_TRADES_WEIGHTS = "get_reference_policy_logprobs"  # A callback may call it, and half a trade must never be saved.
 
 
 @attrs.define
@@ -43,10 +44,50 @@ class DeadlineMissed(BaseException):
 
 class _BreakOff(DeadlineMissed):
     def __del__(self) -> None:
-        # A bare `except:` has swallowed it. A signal would only land in that `try` again, but the next line is outside.
-        for frame in _callee_frames(sys._getframe().f_back):
-            frame.f_trace = _break_off
+        self.args[0].follow_up(sys._getframe().f_back)
+
+
+class _Call:
+    """One call in the main thread."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        self._frame: FrameType | None = None
+        self.is_broken_off = False
+
+    def run(self, function: Callable[[], T]) -> T:
+        self._frame = sys._getframe()
+        try:
+            return function()
+        finally:
+            self._frame = None
+
+    def is_overdue(self) -> bool:
+        return time.monotonic() >= min(self._deadline, STOP.at)
+
+    def on_tick(self, _number: int, frame: FrameType | None) -> None:
+        if self.is_overdue() and self._frames_from(frame):
+            self._break_off()
+
+    def follow_up(self, frame: FrameType | None) -> None:
+        """Get past a bare `except:` that swallowed the break: a tick would only land in its `try` again."""
+        for inside in self._frames_from(frame):
+            inside.f_trace = self._break_off
             sys.settrace(lambda *_: None)
+
+    def _break_off(self, *_arguments: Any) -> NoReturn:
+        self.is_broken_off = True
+        raise _BreakOff(self)
+
+    def _frames_from(self, frame: FrameType | None) -> list[FrameType]:
+        """List the callee's frames, or none where it must not be broken off."""
+        frames = []
+        while frame is not None and frame.f_code.co_name != _TRADES_WEIGHTS:
+            if frame is self._frame:
+                return frames
+            frames.append(frame)
+            frame = frame.f_back
+        return []
 
 
 def interruptible(function: Callable[[], T], seconds: float = math.inf) -> T:
@@ -57,24 +98,14 @@ def interruptible(function: Callable[[], T], seconds: float = math.inf) -> T:
     STOP.check()
     if threading.current_thread() is not threading.main_thread():
         return function() if seconds == math.inf else _in_thread(function, seconds)
-    deadline, tracer, broken_off = time.monotonic() + seconds, sys.gettrace(), False
-
-    def is_overdue() -> bool:
-        return time.monotonic() >= min(deadline, STOP.at)
-
-    def on_tick(_number: int, frame: FrameType | None) -> None:
-        nonlocal broken_off
-        if is_overdue() and _callee_frames(frame):
-            broken_off = True
-            _break_off()
-
+    call, tracer = _Call(seconds), sys.gettrace()
     try:
-        with _ticking(on_tick, is_overdue):
-            result = _callee(function)
+        with _ticking(call):
+            result = call.run(function)
     except BaseException as error:
-        if not broken_off or isinstance(error, KeyboardInterrupt):
+        if not call.is_broken_off or isinstance(error, KeyboardInterrupt):
             raise
-    if broken_off:  # Also if the callee caught that, and made up a result.
+    if call.is_broken_off:  # Also if the callee caught that, and made up a result.
         sys.settrace(tracer)
         STOP.check()
         raise DeadlineMissed
@@ -91,16 +122,16 @@ def _in_thread(function: Callable[[], T], seconds: float) -> T:
 
 
 @contextmanager
-def _ticking(on_tick: Callable[[int, FrameType | None], None], is_overdue: Callable[[], bool]) -> Iterator[None]:
+def _ticking(call: _Call) -> Iterator[None]:
     """Tick by a thread for code that waits, and by CPU time for code that keeps the GIL, as a regex does."""
     ended, main = threading.Event(), threading.get_ident()
 
     def watch() -> None:
         while not ended.wait(TICK_SECONDS):
-            if is_overdue():
+            if call.is_overdue():
                 signal.pthread_kill(main, _TICK)
 
-    handler = signal.signal(_TICK, on_tick)
+    handler = signal.signal(_TICK, call.on_tick)
     timer = signal.setitimer(signal.ITIMER_VIRTUAL, TICK_SECONDS, TICK_SECONDS)
     watching = start_thread(watch, "keelrl-deadline")
     try:
@@ -110,22 +141,3 @@ def _ticking(on_tick: Callable[[int, FrameType | None], None], is_overdue: Calla
         ended.set()
         watching.result()
         signal.signal(_TICK, handler or signal.SIG_IGN)  # The default is to die of a tick that comes late.
-
-
-def _callee(function: Callable[[], T]) -> T:
-    return function()
-
-
-def _callee_frames(frame: FrameType | None) -> list[FrameType]:
-    """List the frames from `frame` out to `_callee`. Outside a call there are none, and nothing is broken off."""
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        if frame.f_code is _callee.__code__:
-            return frames
-        frame = frame.f_back
-    return []
-
-
-def _break_off(*_arguments: Any) -> NoReturn:
-    raise _BreakOff

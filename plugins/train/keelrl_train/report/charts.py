@@ -67,7 +67,7 @@ def _drawing(size: tuple[int, int]) -> Iterator[tuple[Axes, io.StringIO]]:
         figure = Figure((width / 72, height / 72))
         axes = figure.add_axes((58 / width, 22 / height, 1 - 66 / width, 1 - 38 / height), xmargin=0.02)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], min_n_ticks=3))
         yield axes, svg
         figure.savefig(
             svg, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))

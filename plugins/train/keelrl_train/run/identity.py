@@ -63,11 +63,11 @@ def code_fingerprints(config: TrainConfig) -> dict[str, str]:
     for key, value in _leaves(config.to_dict()):
         with suppress(OSError, TypeError, KeelError):  # A function typed at a prompt has no source.
             if isinstance(value, str) and _CODE_KEY.search(key) and ":" in value:
-                place = value.rpartition(":")[0]
-                value = Path(place).expanduser() if place.endswith(".py") else load_callable(value, key)
-            if isinstance(value, Path):
-                digests[key] = hashlib.sha256(value.read_bytes()).hexdigest()
-            elif callable(value):
+                if (place := value.rpartition(":")[0]).endswith(".py"):
+                    digests[key] = hashlib.sha256(Path(place).expanduser().read_bytes()).hexdigest()
+                    continue
+                value = load_callable(value, key)
+            if callable(value):
                 code = getattr(value, "func", value)
                 digests[key] = _digest(inspect.getsource(code if hasattr(code, "__qualname__") else type(code)))
     return digests
