@@ -6,7 +6,15 @@ import torch
 import keelrl
 from keelrl import RefitError
 from keelrl.testing.oracle import Oracle
-from tests.integration.refit_support import TRAINING, as_batch, check_follows_training, logprob_error, prompts
+from tests.integration.refit_support import (
+    TRAINING,
+    as_batch,
+    check_follows_training,
+    check_goes_on_after_a_step,
+    check_submit_equals_generate,
+    logprob_error,
+    prompts,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +68,21 @@ def test_it_follows_training_over_nixl_and_reads_the_weights_in_place(policy, or
     check_follows_training(policy, oracle)
     report = policy.refit()
     assert report.direct_bytes == report.bytes_loaded == (4 * sum(each.numel() for each in oracle.model.parameters()),)
+
+
+def test_submitted_requests_stream_and_go_on_after_a_refit(policy, oracle):
+    check_submit_equals_generate(policy)
+    check_goes_on_after_a_step(policy, oracle)
+
+
+def test_submitted_requests_keep_their_own_temperatures_and_can_be_cancelled(policy, oracle):
+    cancelled = policy.submit([9, 9], max_new_tokens=190, stop_token_ids=())
+    futures = [(each, policy.submit([5, 6, 7], 1, temperature=each, max_new_tokens=5)) for each in (0.5, 1.5, 0.5)]
+    cancelled.cancel()
+    for temperature, future in futures:
+        done = future.result(300)
+        expected = oracle.logprobs(keelrl.BatchedDataDict.from_sequences([[5, 6, 7, *done.token_ids]]), temperature)
+        assert done.logprobs == pytest.approx(expected[0, 3:].tolist(), abs=1e-4)
 
 
 def test_the_prefix_cache_is_in_use_and_does_not_outlive_a_refit(policy):

@@ -2,23 +2,22 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from vllm import EngineArgs, LLMEngine, SamplingParams
-from vllm.inputs import tokens_input
-from vllm.sampling_params import RequestOutputKind
+from vllm import EngineArgs, LLMEngine
 from vllm.usage.usage_lib import UsageContext
 
-from keelrl import ConfigError, GenerationConfig, RefitError
+from keelrl import GenerationConfig, RefitError
 from keelrl.distributed import DistributedInitConfig, torch_distributed_init
 from keelrl.refit import Manifest, RolloutSetup, RolloutWorker, Slot
 from keelrl.schema import KeyProblem, suggest
-from keelrl.toolkit.generation import Request, Response, StopRule
+from keelrl.toolkit.generation import Progress, Request, Response, Submission
 from keelrl_vllm import compat
 from keelrl_vllm.arguments import engine_arguments
 from keelrl_vllm.config import VllmConfig
+from keelrl_vllm.requests import Requests
 from keelrl_vllm.weights import LiveWeights
 
 
@@ -37,7 +36,7 @@ class VllmWorker(RolloutWorker):
             self.engine = LLMEngine.from_engine_args(self._engine_args(), UsageContext.LLM_CLASS)
         compat.forget_eos_ids(self.engine)
         worker = compat.local_worker(self.engine)
-        self._temperature = compat.Temperature(worker.get_model())
+        self._requests = Requests(self.engine, compat.Temperature(worker.get_model()), self.decode)
         self._weights = LiveWeights(worker)
         self._asleep: set[str] = set()
 
@@ -48,45 +47,14 @@ class VllmWorker(RolloutWorker):
                 raise KeyProblem(f"vllm.engine_kwargs.{name}", f"vLLM has no such argument. {suggest(name, known)}")
         return EngineArgs(**engine_arguments(self.setup))
 
-    def _require_room(self, request: Request) -> None:
-        """vLLM would end the row early, as if the job had asked for that."""
-        tokens, room = len(request.prompt) + request.max_new_tokens, self.engine.model_config.max_model_len
-        if tokens > room:
-            raise ConfigError(
-                f"A row may reach {tokens} tokens, but vLLM's cache has room for {room}. Lower "
-                "max_total_sequence_length, or raise vllm.gpu_memory_utilization or vllm.tensor_parallel_size."
-            )
-
     def sample(self, requests: Sequence[Request], options: GenerationConfig, greedy: bool) -> list[Response]:
-        self._temperature.value = options.temperature
-        responses = [Response() for _ in requests]
-        rows = [row for row, request in enumerate(requests) if request.max_new_tokens > 0]
-        try:
-            for row in rows:
-                self._require_room(requests[row])
-                prompt = tokens_input(requests[row].prompt.tolist())
-                self.engine.add_request(str(row), prompt, _sampling_params(requests[row], options, greedy))
-            self._run(responses, StopRule(options, self.decode))
-        except BaseException:  # Such as Ctrl-C. What is left must not turn up among the next call's responses.
-            self.engine.abort_request([str(row) for row in rows])
-            raise
-        return responses
+        return self._requests.generate([Submission(request, options, greedy) for request in requests])
 
-    def _run(self, responses: list[Response], stops: StopRule) -> None:
-        """Step the engine to the end. Stop strings are judged here, so that they mean what they do to any generator."""
-        while self.engine.has_unfinished_requests():
-            for output in self.engine.step():
-                response, news = responses[int(output.request_id)], output.outputs[0]
-                for token, logprobs in zip(news.token_ids, news.logprobs or (), strict=True):
-                    response.tokens.append(token)
-                    response.logprobs.append(logprobs[token].logprob)
-                    if stops(response.tokens):
-                        response.truncated = False
-                        if not output.finished:
-                            self.engine.abort_request([output.request_id])
-                        break
+    def advance(self, arrived: Mapping[int, Submission], cancelled: Collection[int], steps: int) -> Progress:
+        return self._requests.advance(arrived, cancelled, steps)
 
     def open_weights(self, manifest: Manifest) -> Mapping[str, Slot]:
+        self._requests.suspend()
         return self._weights.open(manifest)
 
     def load_weight(self, name: str, tensor: Tensor) -> None:
@@ -108,6 +76,7 @@ class VllmWorker(RolloutWorker):
 
     def _sleep(self, level: int) -> None:
         if self.setup.colocated and "weights" not in self._asleep:
+            self._requests.suspend()
             self.engine.sleep(level=level)
             self._asleep = {"weights", "kv_cache"}
 
@@ -119,19 +88,3 @@ class VllmWorker(RolloutWorker):
     def close(self) -> None:
         super().close()
         compat.shut_down(self.engine)
-
-
-def _sampling_params(request: Request, options: GenerationConfig, greedy: bool) -> Any:
-    return SamplingParams(
-        temperature=0.0 if greedy else 1.0,  # The logits have been divided already.
-        top_k=options.top_k or 0,
-        top_p=options.top_p,
-        seed=request.seed,
-        max_tokens=request.max_new_tokens,
-        min_tokens=min(options.min_new_tokens, request.max_new_tokens),
-        stop_token_ids=list(options.stop_token_ids or ()),
-        ignore_eos=True,
-        logprobs=0,
-        detokenize=False,
-        output_kind=RequestOutputKind.DELTA,
-    )
