@@ -13,7 +13,14 @@ from keelrl import BatchedDataDict, ConfigError, DataError, WorkerError
 from keelrl.testing.oracle import Oracle
 from keelrl.toolkit.generation import Request
 from keelrl.toolkit.generation.routing import Router
-from tests.integration.refit_support import TRAINING, check_goes_on_after_a_step, check_submit_equals_generate
+from tests.integration.refit_support import (
+    TRAINING,
+    as_batch,
+    check_goes_on_after_a_step,
+    check_submit_equals_generate,
+    logprob_error,
+    prompts,
+)
 
 ENDLESS = {"max_new_tokens": 400, "stop_token_ids": ()}
 
@@ -111,17 +118,42 @@ def test_a_policy_is_collected_once_its_requests_are_done(tiny):
     assert model() is None
 
 
+def test_megatron_streams_and_takes_new_weights(tiny):
+    with keelrl.load_backend("megatron").from_pretrained(tiny("qwen3"), **TRAINING) as policy:
+        check_submit_equals_generate(policy)
+        check_goes_on_after_a_step(policy, Oracle(policy.config))
+
+
+@pytest.mark.slow
+def test_two_replicas_on_ray_keep_their_episodes(tiny):
+    backend = keelrl.load_backend("dtensor")
+    with (
+        keelrl.RayVirtualCluster([2]) as cluster,
+        backend.from_pretrained(tiny("llama"), cluster, **TRAINING) as policy,
+    ):
+        oracle = Oracle(policy.config)
+        output = policy.generate(prompts((5, 6, 7, 8)), max_new_tokens=70, stop_token_ids=())  # Two calls to workers.
+        assert logprob_error(output, oracle.logprobs(as_batch(output))) < 1e-4
+        for row, length in enumerate(output["unpadded_sequence_lengths"].tolist()):
+            next_turn = policy.submit(
+                [*output["output_ids"][row, :length].tolist(), 9], stop_strings=["a"], max_new_tokens=4
+            )
+            assert next_turn.result(300).cached_tokens == length - 1
+        check_submit_equals_generate(policy)
+        check_goes_on_after_a_step(policy, oracle)
+
+
 def test_replicas_share_by_work_and_keep_their_episodes():
     router, placed = Router(3), []
     for first, new_tokens in enumerate([90, 30, 30, 30, 30, 30, 30]):
         request = Request(np.array([first, 1]), 0, new_tokens)
-        placed.append((request, router.choose(request, placed)))
+        placed.append((request, *router.place([request], placed)))
     assert [replica for _, replica in placed] == [0, 1, 2, 1, 2, 1, 2]
 
     for request, replica in placed:
         router.remember(request.prompt, [7, 7], replica)
     next_turns = [Request(np.array([first, 1, 7, 7, 9]), 0, 10) for first in range(7)]
-    assert [router.choose(request, []) for request in next_turns] == [0, 1, 2, 1, 2, 1, 2]
+    assert router.place(next_turns, []) == [0, 1, 2, 1, 2, 1, 2]
     assert router.deal(next_turns) == [[0], [1, 3, 5], [2, 4, 6]]
     router.follow(version=1)
     assert sorted(map(len, router.deal(next_turns))) == [2, 2, 3]

@@ -85,12 +85,22 @@ def check_goes_on_after_a_step(policy, oracle):
             if policy.config.generation.backend:
                 policy.refit()
 
-    first_version, prompt = policy.weights_version, prompts()["input_ids"][-1].tolist()
-    done = policy.submit(prompt, 3, on_tokens=step_once, max_new_tokens=80, stop_token_ids=()).result(300)
+    first_version, prompt = policy.weights_version, prompts()["input_ids"][-1, :130].tolist()
+    count = 66  # More than one call to the workers can give.
+    done = policy.submit(prompt, 3, on_tokens=step_once, max_new_tokens=count, stop_token_ids=()).result(300)
     old = done.weights_versions.count(first_version)
-    assert 0 < old < 80
-    assert done.weights_versions == [first_version] * old + [first_version + 1] * (80 - old)
+    assert 0 < old < count
+    assert done.weights_versions == [first_version] * old + [first_version + 1] * (count - old)
     row = BatchedDataDict.from_sequences([prompt + done.token_ids])
     with_old, with_new = (each.logprobs(row)[0, len(prompt) :] for each in (before, oracle))
     expected = torch.cat([with_old[:old], with_new[old:]])
     torch.testing.assert_close(torch.tensor(done.logprobs), expected, atol=1e-4, rtol=0)
+
+
+def check_a_small_cache_changes_no_token(policy):
+    """For a layout of a tiny model of two layers, whose ranks must all preempt alike. Each replica gets some rows."""
+    data, options = prompts((30, 17, 30, 5, 22, 9, 28, 12)), {"max_new_tokens": 20, "stop_token_ids": ()}
+    expected = policy.generate(data, **options)["output_ids"]
+    assert torch.equal(policy.generate(data, kv_cache_bytes=40_000, **options)["output_ids"], expected)
+    done = policy.submit(data["input_ids"][0].tolist(), int(data["seeds"][0]), **options).result(300)
+    assert done.token_ids == expected[0, 30:].tolist()

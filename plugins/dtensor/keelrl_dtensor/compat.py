@@ -1,9 +1,11 @@
 """What this plugin needs of transformers' internals. All of it is written against 5.17 to 5.23."""
 
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,6 +54,20 @@ def forget_rope_growth(model: Any) -> None:
                 prefix = name.removesuffix("original_inv_freq")
                 setattr(module, f"{prefix}inv_freq", original.clone())
                 setattr(module, f"{prefix}max_seq_len_cached", module.original_max_seq_len)
+
+
+def time_steps_floored(model: Any) -> ExitStack:
+    """Mamba 2's scan has a least time step, which its form for one token leaves out. Apply it to that form's input."""
+
+    def floor(mixer: Any, _projection: Any, _inputs: Any, projected: Any) -> None:
+        least = math.log(math.expm1(mixer.time_step_limit[0])) - mixer.dt_bias
+        projected[..., -len(least) :].clamp_(min=least.to(projected.dtype))
+
+    hooks = ExitStack()
+    for module in model.modules():
+        if (getattr(module, "time_step_limit", None) or [0])[0] > 0 and hasattr(module, "in_proj"):
+            hooks.enter_context(module.in_proj.register_forward_hook(partial(floor, module)))
+    return hooks
 
 
 def has_recurrent_state(model: Any) -> bool:

@@ -111,6 +111,7 @@ class _Gathered:
         else:
             seen = key_positions < _UNSEEN
         self._mask = torch.where(seen, 0.0, -torch.inf)
+        self._has_kernel = tunes_for_cpu() and can_attend_by_node()
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None
@@ -120,7 +121,7 @@ class _Gathered:
             held.flatten(0, 1).index_select(0, self._page_rows).view(*self._batch, -1, held.shape[-1]).float()
             for held in (keys, values)
         )
-        if tunes_for_cpu() and can_attend_by_node() and not softcap and key.shape == value.shape:
+        if self._has_kernel and not softcap and key.shape == value.shape:
             output, log_sum = flash_attention(query, key, value, self._mask, scale)
             return output.flatten(0, 2), log_sum.flatten()
 

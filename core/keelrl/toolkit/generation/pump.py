@@ -31,6 +31,7 @@ class _Open:
     submission: Submission
     pending: PendingCompletion
     replica: int | None = None
+    lost: WorkerError | None = None
 
 
 class Pump:
@@ -63,6 +64,13 @@ class Pump:
             self._steps = _MOST_STEPS
             self._call(turn, advance)
         return entry.pending.future
+
+    def workers_replaced(self) -> None:
+        """Fail the requests that the old workers had. The caller holds what `turn` waits for."""
+        with self._mutex:
+            for entry in self._open.values():
+                if entry.replica is not None:
+                    entry.lost = WorkerError("The workers were restarted while this request was open.")
 
     def close(self) -> None:
         """Fail what is open, and let the call that is under way end."""
@@ -105,16 +113,17 @@ class Pump:
                     failed.pending.close(error)
 
     def _work(self, entries: dict[int, _Open]) -> list[dict[str, Any]]:
-        cancelled = [number for number, entry in entries.items() if entry.pending.future.done()]
+        cancelled = [number for number, entry in entries.items() if entry.pending.future.done() or entry.lost]
         for number in cancelled:
             self._take(number)
-            entries.pop(number).pending.close()
+            ended = entries.pop(number)
+            ended.pending.close(ended.lost)
         arrived: list[dict[int, Submission]] = [{} for _ in range(self._router.replicas)]
-        for number, entry in entries.items():
-            if entry.replica is None:
-                placed = ((e.submission.request, e.replica) for e in entries.values() if e.replica is not None)
-                entry.replica = self._router.choose(entry.submission.request, placed)
-                arrived[entry.replica][number] = entry.submission
+        new = {number: entry for number, entry in entries.items() if entry.replica is None}
+        running = ((each.submission.request, each.replica) for each in entries.values() if each.replica is not None)
+        replicas = self._router.place([entry.submission.request for entry in new.values()], running)
+        for (number, entry), replica in zip(new.items(), replicas, strict=True):
+            entry.replica, arrived[replica][number] = replica, entry.submission
         return [{"arrived": each, "cancelled": cancelled + self._failed, "steps": self._steps} for each in arrived]
 
     def _pace(self, answers: list[Progress], seconds: float) -> None:

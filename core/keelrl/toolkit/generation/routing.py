@@ -1,5 +1,6 @@
 """Which replica takes a request: the one that holds its earlier turns, or else the one with the least work."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -38,16 +39,21 @@ class Router:
             self._rows.discard(oldest)
             self._bytes -= len(oldest)
 
-    def choose(self, request: Request, open_requests: Iterable[tuple[Request, int]]) -> int:
-        """Return a replica for one request, given the others and where they run."""
-        if (holder := self._holder(request)) is not None or self.replicas == 1:
-            return holder or 0
-        work, prompts = np.zeros(self.replicas, np.int64), set()
-        for other, replica in [*open_requests, *((request, replica) for replica in range(self.replicas))]:
-            prompt = replica, other.prompt.tobytes()
-            work[replica] += other.max_new_tokens + (0 if prompt in prompts else len(other.prompt))
-            prompts.add(prompt)
-        return int(work.argmin())
+    def place(self, requests: Sequence[Request], running: Iterable[tuple[Request, int]]) -> list[int]:
+        """Return a replica for each request in turn, given the others and where they run."""
+        if self.replicas == 1 or not requests:
+            return [0] * len(requests)
+        work = np.zeros(self.replicas, np.int64)
+        lacks_prompt: dict[bytes, Row] = defaultdict(lambda: np.ones_like(work))
+        replicas = []
+        for request, replica in [*running, *((request, self._holder(request)) for request in requests)]:
+            lacks = lacks_prompt[request.prompt.tobytes()]
+            added = request.max_new_tokens + len(request.prompt) * lacks
+            chosen = int((work + added).argmin()) if replica is None else replica
+            work[chosen] += added[chosen]
+            lacks[chosen] = 0
+            replicas.append(chosen)
+        return replicas[-len(requests) :]
 
     def deal(self, requests: Sequence[Request]) -> list[list[int]]:
         """Return the rows of a batch that each replica takes."""

@@ -144,7 +144,8 @@ class PlainRows:
         if mask is not None and self._takes_positions:
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         compat.forget_rope_growth(self._runner.model)
-        states, output = self._runner.trunk(input_ids=ids, use_cache=True, **inputs, **cache)
+        with compat.time_steps_floored(self._runner.model):
+            states, output = self._runner.trunk(input_ids=ids, use_cache=True, **inputs, **cache)
         return states[:, -1].clone(), {name: output[name] for name in _CACHE_NAMES if output.get(name) is not None}
 
     def _in_row_order(self, states: list[Tensor]) -> Tensor:
