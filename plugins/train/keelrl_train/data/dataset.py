@@ -16,6 +16,7 @@ from keelrl_train.config.sections import DataConfig
 from keelrl_train.config.sources import InMemory, SourceConfig
 from keelrl_train.data.mixture import MixedRows, Source, take_turns
 from keelrl_train.data.readers import Rows, open_rows
+from keelrl_train.user_code import spec_of
 
 LOGGER = logging.getLogger("keelrl.train")
 Row = Mapping[str, Any]
@@ -45,6 +46,8 @@ class Split(Sequence[Row]):
 
     @classmethod
     def open(cls, source: str | InMemory, limit: int | None = None, hub_split: str | None = None) -> "Split":
+        if source == spec_of(InMemory):  # What `run.json` has in their place.
+            raise ConfigError("These rows were given in memory, and the run did not save them. Give them again.")
         rows = open_rows(source.rows if isinstance(source, InMemory) else source, split=hub_split)
         return cls(source if isinstance(source, str) else rows.source, rows, range(len(rows))[:limit])
 
@@ -231,7 +234,7 @@ class Examples(Generic[Example]):
         return drawn, position
 
     def _checked_sizes(self, check: Callable[[Row], object]) -> Iterator[tuple[int, int]]:
-        for index, row in enumerate(self.split):
+        for index, row in enumerate(self.split.rows.read(self.split.indices)):
             with self._blaming(index):
                 check(row)
             yield len(str(row)), index

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
@@ -50,11 +50,17 @@ class MixedRows(Rows):
         number, index = self._locate(self._position(index))
         return self.sources[number].rows.where(index)
 
+    def read(self, indices: range) -> Iterator[dict[str, Any]]:
+        for number, (source, start) in enumerate(zip(self.sources, self.starts, strict=False)):
+            if own := source.indices[max(0, indices.start - start) : max(0, indices.stop - start)]:
+                yield from (self._completed(self._renamed(row, number)) for row in source.rows.read(own))
+
     def _read(self, position: int) -> dict[str, Any]:
         number, index = self._locate(position)
-        source = self.sources[number]
-        row = source.rows[index]
-        return {new: row[old] for old, new in self._names[number].items()} | {SOURCE_NAME: source.name}
+        return self._renamed(self.sources[number].rows[index], number)
+
+    def _renamed(self, row: dict[str, Any], number: int) -> dict[str, Any]:
+        return {new: row[old] for old, new in self._names[number].items()} | {SOURCE_NAME: self.sources[number].name}
 
     def _locate(self, position: int) -> tuple[int, int]:
         number = bisect_right(self.starts, position) - 1

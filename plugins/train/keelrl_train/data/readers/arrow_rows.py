@@ -64,19 +64,22 @@ class ParquetRows(Rows):
                 if batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
                     raise DataError(f"{path}:row {first + index + 1}: {TOO_LARGE}.")
             first += len(batch)
-        super().__init__(str(path), names, len(table), _digest_of([path]))
+        super().__init__(str(path), names, len(table), digest_of_files([path]))
 
     def _read(self, position: int) -> dict[str, Any]:
         return with_plain_messages({name: array[position].as_py() for name, array in self._arrays.items()})
 
 
-class HubRows(Rows):
-    """One split of a data set that the `datasets` library has loaded."""
+class DatasetRows(Rows):
+    """A `datasets.Dataset`."""
 
-    def __init__(self, source: str, dataset: Any) -> None:
+    def __init__(self, source: str, dataset: Any, fingerprint: str) -> None:
         self._dataset = dataset
-        files = (Path(file["filename"]) for file in dataset.cache_files)
-        super().__init__(source, dataset.column_names, len(dataset), _digest_of(files))
+        columns = list(dataset[0]) if len(dataset) else []  # A transform may make others than are stored.
+        super().__init__(source, columns, len(dataset), fingerprint)
+
+    def read(self, indices: range) -> Iterator[dict[str, Any]]:
+        return (self._completed(with_plain_messages(row)) for row in self._dataset.select(indices))
 
     def _read(self, position: int) -> dict[str, Any]:
         return with_plain_messages(self._dataset[position])
@@ -98,7 +101,7 @@ def _spooled(batches: Iterable[Any], schema: Any, source: str) -> Any:
         raise DataError(f"{where} ({error.strerror}). Free some, or point TMPDIR at a larger disk.") from error
 
 
-def _digest_of(paths: Iterable[Path]) -> str:
+def digest_of_files(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

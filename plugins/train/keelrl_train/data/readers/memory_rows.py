@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from keelrl import DataError
-from keelrl_train.data.readers.arrow_rows import with_plain_messages
+from keelrl_train.data.readers.arrow_rows import DatasetRows, with_plain_messages
 from keelrl_train.data.readers.rows import Rows
 
 
@@ -28,16 +28,10 @@ class ListRows(Rows):
         return copy.deepcopy(dict(self._rows[position]))
 
 
-class DatasetRows(Rows):
-    """Its fingerprint is of its rows: the library's own may differ from one process to the next."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset if dataset.format["type"] == "custom" else dataset.with_format(None)
-        columns = list(self._dataset[0]) if len(dataset) else []  # A transform may make others than are stored.
-        super().__init__("the Dataset", columns, len(dataset), _digest_of(map(with_plain_messages, self._dataset)))
-
-    def _read(self, position: int) -> dict[str, Any]:
-        return with_plain_messages(self._dataset[position])
+def dataset_rows(dataset: Any) -> Rows:
+    dataset = dataset if dataset.format["type"] == "custom" else dataset.with_format(None)
+    # The library's own fingerprint may differ from one process to the next.
+    return DatasetRows("the Dataset", dataset, _digest_of(map(with_plain_messages, dataset)))
 
 
 def _digest_of(rows: Any) -> str:

@@ -32,13 +32,14 @@ class Rows(ABC):
         return self._length
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = dict.fromkeys(self.columns) | self._read(self._position(index))
-        if self._is_verl:
-            row["answer"] = _ground_truth(row)
-        return row
+        return self._completed(self._read(self._position(index)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (self[index] for index in range(len(self)))
+        return self.read(range(len(self)))
+
+    def read(self, indices: range) -> Iterator[dict[str, Any]]:
+        """Yield a stretch of rows, which some sources can do faster than one by one."""
+        return (self[index] for index in indices)
 
     def where(self, index: int) -> str:
         """Say where a row begins, for messages: `file:line`, or `source:row N` where there are no lines."""
@@ -62,6 +63,10 @@ class Rows(ABC):
 
     @abstractmethod
     def _read(self, position: int) -> dict[str, Any]: ...
+
+    def _completed(self, stored: dict[str, Any]) -> dict[str, Any]:
+        row = dict.fromkeys(self.columns) | stored
+        return row | {"answer": _ground_truth(row)} if self._is_verl else row
 
     def _place(self, position: int) -> str:
         return f"row {position + 1}"

@@ -12,9 +12,9 @@ from keelrl import DataError
 from keelrl.errors import describe
 from keelrl.schema import suggest
 from keelrl.toolkit.text import open_text
-from keelrl_train.data.readers.arrow_rows import HubRows, ParquetRows, TextRows
+from keelrl_train.data.readers.arrow_rows import DatasetRows, ParquetRows, TextRows, digest_of_files
 from keelrl_train.data.readers.json_rows import json_rows
-from keelrl_train.data.readers.memory_rows import DatasetRows, ListRows
+from keelrl_train.data.readers.memory_rows import ListRows, dataset_rows
 from keelrl_train.data.readers.rows import Rows
 from keelrl_train.data.readers.table_rows import table_rows
 
@@ -34,9 +34,9 @@ def open_rows(source: Any, *, split: str | None = None) -> Rows:
     if isinstance(source, list | tuple):
         return ListRows(source)
     if isinstance(source, dict):
-        return DatasetRows(source[_choose(split, source, "The DatasetDict")])
+        return dataset_rows(source[_choose(split, source, "The DatasetDict")])
     if not isinstance(source, str | os.PathLike):
-        return DatasetRows(source)
+        return dataset_rows(source)
     parts = _DATA_SET.fullmatch(os.fspath(source))
     if parts is None:
         raise DataError("The name of a data file is empty.")
@@ -72,7 +72,8 @@ def _open_data_set(name: str, subset: str | None, split: str | None) -> Rows:
     except Exception as error:  # It raises a dozen unrelated kinds, from several libraries.
         raise DataError(f"The data set {label!r} cannot be loaded: {describe(error)}") from error
     split = _choose(split, splits, f"The data set {label!r}")
-    return HubRows(f"{label}@{split}", splits[split])
+    files = (Path(file["filename"]) for file in splits[split].cache_files)
+    return DatasetRows(f"{label}@{split}", splits[split], digest_of_files(files))
 
 
 def _choose(split: str | None, splits: dict[str, Any], owner: str) -> str:
