@@ -128,6 +128,8 @@ class GenerationConfig:
     """Sample from this many likeliest tokens."""
     stop_token_ids: tuple[int, ...] | None = None
     """Tokens that end a response. By default, every EOS id of the model and its tokenizer."""
+    extra_stop_token_ids: tuple[int, ...] = ()
+    """More of them, at which an export stops too. `keelrl train` adds those of the chat template."""
     stop_strings: tuple[str, ...] = field(default=(), validator=require(all, "strings that are not empty"))
     """A response ends with the token that completes one of these."""
     batch_size: int = field(default=256, validator=positive)
@@ -150,6 +152,8 @@ class PolicyConfig:
     """A name on the Hugging Face Hub, or a folder: of a model, or of a LoRA adapter."""
     hf_config_overrides: Mapping[str, Any] = field(factory=dict)
     """Fields of the model's transformers config to replace."""
+    chat_template: str | None = None
+    """A Jinja file, or its text, in place of the tokenizer's chat template. An export has it too."""
     trust_remote_code: bool = False
     """Allow the model's repository to run its own code."""
     precision: Literal["float32", "bfloat16"] | None = None

@@ -54,9 +54,18 @@ class ModelFiles:
         def write_extras(folder: Path) -> None:
             for name, content in files.items():
                 (folder / name).write_bytes(content)
-            self.setup.pretrained.save_config(folder, dtype, self.setup.config.head == "value")
+            pretrained, config = self.setup.pretrained, self.setup.config
+            pretrained.save_config(folder, dtype, config.head == "value")
+            if config.head != "value":
+                eos = getattr(self.tokenizer, "eos_token_id", None)
+                stops = [*pretrained.eos_token_ids, *config.generation.extra_stop_token_ids, eos]
+                pretrained.save_stop_tokens(
+                    folder, (id_ for id_ in stops if id_ is not None and id_ < pretrained.vocab_size)
+                )
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
+            if pretrained.chat_template:
+                (folder / "chat_template.jinja").write_text(pretrained.chat_template, encoding="utf-8")
 
         checkpoint.export_hf(self.workers, path, write_extras, dtype, source=self.setup.pretrained)
 

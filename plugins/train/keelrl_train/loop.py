@@ -118,6 +118,7 @@ def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFo
     policy = clusters.start_policy(
         config.steps * algorithm.updates_per_step,
         algorithm.head,
+        algorithm.inputs.renderer.template_stop_ids,
         tokenizer=algorithm.inputs.renderer.tokenizer,
         weights_path=start.folder,
         optimizer_path=start.folder,

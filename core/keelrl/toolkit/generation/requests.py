@@ -25,12 +25,14 @@ def resolve_options(
     if options.stop_strings and tokenizer is None:
         raise ConfigError(f"generation.stop_strings needs a tokenizer, and {pretrained.name} has none. Pass one.")
     in_vocabulary = range(pretrained.vocab_size)
-    if options.stop_token_ids is None:
+    stops = options.stop_token_ids
+    if stops is None:
         known: set[Any] = {*pretrained.eos_token_ids, getattr(tokenizer, "eos_token_id", None)} - {None}
-        return attrs.evolve(options, stop_token_ids=tuple(sorted(id_ for id_ in known if id_ in in_vocabulary)))
-    if outside := [id_ for id_ in options.stop_token_ids if id_ not in in_vocabulary]:
+        stops = tuple(sorted(id_ for id_ in known if id_ in in_vocabulary))
+    stops = tuple(dict.fromkeys([*stops, *options.extra_stop_token_ids]))
+    if outside := [id_ for id_ in stops if id_ not in in_vocabulary]:
         raise ConfigError(f"generation.stop_token_ids has {outside}, outside the vocabulary of {len(in_vocabulary)}.")
-    return options
+    return attrs.evolve(options, stop_token_ids=stops, extra_stop_token_ids=())
 
 
 def with_seeds(prompts: BatchedDataDict[Any], seed: int, earlier_calls: int) -> BatchedDataDict[Any]:

@@ -30,6 +30,7 @@ from keelrl.toolkit.hf.weights import (
     read_json,
 )
 from keelrl.toolkit.parallel.shards import Shard
+from keelrl.toolkit.text import open_text
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _COPIED_FILES = (
@@ -54,6 +55,8 @@ class Pretrained:
     length_limit: int | None
     adapter: Path | None = None
     """The adapter folder that the config names, if it names one. All else here is then about the adapter's base."""
+    chat_template: str | None = None
+    """The text of the template that takes the place of the tokenizer's."""
 
     @classmethod
     def open(cls, config: PolicyConfig) -> Self:
@@ -67,6 +70,8 @@ class Pretrained:
                     f"{adapter / ADAPTER_CONFIG} does not name its base model: set base_model_name_or_path."
                 )
             pretrained = cls(_resolved(base), *settings, adapter)
+        if config.chat_template is not None:
+            pretrained = attrs.evolve(pretrained, chat_template=_template_text(config.chat_template))
         try:
             pretrained._check()
         except ModelError as error:
@@ -164,9 +169,20 @@ class Pretrained:
             return attrs.evolve(self, name=str(self.adapter), adapter=None).load_tokenizer()
         with self._finding("tokenizer"):
             # Without any of these files, transformers would make up an empty tokenizer.
-            if any(self._file(name) for name in _TOKENIZER_FILES):
-                return AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
-        return None
+            if not any(self._file(name) for name in _TOKENIZER_FILES):
+                return None
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+        tokenizer.chat_template = self.chat_template or tokenizer.chat_template
+        return tokenizer
+
+    def save_stop_tokens(self, folder: Path, ids: Iterable[int]) -> None:
+        """Make the model that `save_config` wrote to `folder` stop at each of `ids` too."""
+        settings = self._generation_config or GenerationConfig.from_model_config(self.hf_config)
+        own = [settings.eos_token_id] if isinstance(settings.eos_token_id, int) else list(settings.eos_token_id or ())
+        if missing := sorted(set(ids).difference(own)):
+            # Not save_pretrained, which refuses settings that many published models have.
+            settings.eos_token_id, settings._from_model_config = own + missing, False
+            settings.to_json_file(folder / "generation_config.json")
 
     def save_config(self, folder: Path, dtype: torch.dtype, value_head: bool = False) -> None:
         """Write what an export needs beside its weights and tokenizer."""
@@ -176,7 +192,8 @@ class Pretrained:
             as_classifier(config)
         config.save_pretrained(folder)
         for path in filter(None, map(self._file, _COPIED_FILES)):
-            shutil.copyfile(path, folder / path.name)
+            if not (self.chat_template and path.stem == "chat_template"):
+                shutil.copyfile(path, folder / path.name)
         if self.trust_remote_code:
             for module in self.folder().glob("*.py"):
                 shutil.copyfile(module, folder / module.name)
@@ -235,3 +252,13 @@ class Pretrained:
 def _resolved(name: str) -> str:
     folder = Path(name).expanduser()
     return str(folder.resolve()) if folder.is_dir() else name
+
+
+def _template_text(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        with open_text(Path(given).expanduser()) as file:
+            return file.read()
+    except OSError as error:
+        raise ConfigError(f"chat_template: {given!r:.80} is no template, and no file: {error.strerror}.") from error

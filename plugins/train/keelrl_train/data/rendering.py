@@ -58,6 +58,11 @@ class Renderer(Codec):
         stops = [self.tokenizer.convert_tokens_to_ids(token) for one in templates for token in one.borders.stops]
         return frozenset({*self._own_stop_ids, *stops})
 
+    @property
+    def template_stop_ids(self) -> list[int]:
+        """Those of `stop_ids` at which the model would not stop by itself."""
+        return sorted(id_ for id_ in self.stop_ids - self._own_stop_ids if id_ < self.vocab_size)
+
     def for_row(self, row: Mapping[str, Any]) -> "Renderer":
         """Return a renderer that also gives the template the row's `chat_template_kwargs`. Refuse a row with images."""
         require_no_media(row)

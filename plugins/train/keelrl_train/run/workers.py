@@ -32,12 +32,15 @@ class Clusters:
     training: Cluster
     generation: Cluster | None = None
 
-    def start_policy(self, optimizer_steps: int, head: str = "logprobs", **keywords: Any) -> Policy:
+    def start_policy(
+        self, optimizer_steps: int, head: str = "logprobs", stop_ids: Sequence[int] = (), **keywords: Any
+    ) -> Policy:
         """Start the backend's policy, with a schedule over `optimizer_steps` unless the config gives its length."""
         scheduler = self.config.policy.scheduler
         scheduler = attrs.evolve(scheduler, total_steps=scheduler.total_steps or optimizer_steps)
         generation = self.config.policy.generation
         generation = attrs.evolve(generation, concurrent=generation.concurrent or self.config.grpo.max_staleness > 0)
+        generation = attrs.evolve(generation, extra_stop_token_ids=(*generation.extra_stop_token_ids, *stop_ids))
         config = PolicyConfig.from_dict(
             self.config.policy.to_dict() | {"scheduler": scheduler, "generation": generation, "head": head}
         )
