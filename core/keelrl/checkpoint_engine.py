@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
     from keelrl.layout import Layout
 
+__all__ = ["CheckpointEngine", "DirectEngine", "Run", "SharingEngine"]
+
 
 class CheckpointEngine(ABC):
     """One rank's end of a transport, built as `Engine(bucket_size=bytes, **its_own_keywords)`.

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from keelrl.errors import DataError
 
+__all__ = ["BatchedDataDict", "GenerationDatumSpec", "GenerationOutputSpec", "pad_rows"]
+
 Spec = TypeVar("Spec")
 
 

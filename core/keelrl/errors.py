@@ -1,5 +1,18 @@
 """Every error that keelrl raises on purpose. The command line prints these as one message, with no traceback."""
 
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "DataError",
+    "KeelError",
+    "ModelError",
+    "PluginError",
+    "RefitError",
+    "WorkerError",
+    "describe",
+    "one_line",
+]
+
 
 class KeelError(Exception):
     """The base of all our errors."""
@@ -38,8 +51,10 @@ class WorkerError(KeelError):
 
 
 def describe(error: BaseException) -> str:
+    """Quote another library's error with its type, as the cause of one of ours."""
     return f"{type(error).__name__}: {error}"
 
 
 def one_line(error: Exception) -> str:
+    """Quote its message alone, on one line."""
     return " ".join(str(error).split())

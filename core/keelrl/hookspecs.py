@@ -15,11 +15,12 @@ import pluggy
 if TYPE_CHECKING:
     from keelrl.checkpoint_engine import CheckpointEngine
     from keelrl.config import PolicyConfig
-    from keelrl.device import Accelerator
     from keelrl.interfaces import GenerationInterface, PolicyInterface
 
 hookspec = pluggy.HookspecMarker("keelrl")
+"""Marks the specification of a hook."""
 hookimpl = pluggy.HookimplMarker("keelrl")
+"""Marks a plugin's implementation of a hook."""
 
 
 class Hooks(Protocol):
@@ -42,8 +43,8 @@ class Hooks(Protocol):
         """Name the generators that `load_generator` returns and `generation.backend` selects."""
 
     @hookspec
-    def keelrl_devices(self) -> Mapping[str, type[Accelerator] | str]:
-        """Name the accelerators that the environment variable `KEELRL_DEVICE` selects."""
+    def keelrl_devices(self) -> Mapping[str, type | str]:
+        """Name subclasses of `keelrl.device.Accelerator`, which the environment variable `KEELRL_DEVICE` selects."""
 
     @hookspec
     def keelrl_rewards(self) -> Mapping[str, Callable[..., Any] | str]:

@@ -13,8 +13,11 @@ from keelrl.completions.result import Completion
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import ConfigError
 
+__all__ = ["GenerationInterface", "LossFunction", "PolicyInterface", "StrPath"]
+
 Batch = Mapping[str, Any]
 StrPath = str | PathLike[str]
+"""A path, as text or as an object."""
 
 
 class LossFunction(Protocol):

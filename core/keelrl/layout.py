@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 import attrs
 
+__all__ = ["Box", "Layout"]
+
 
 @attrs.frozen
 class Box:

@@ -6,9 +6,14 @@ from typing import Any
 
 from keelrl.compat import moved_names
 
+__all__ = ["lazy_exports"]
+
 
 def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """Return a `__getattr__` for `package` that takes each name in `modules` from the module given for it."""
+    """Return a `__getattr__` for `package` that takes each name in `modules` from the module given for it.
+
+    It also finds the released names that have moved out of `package`.
+    """
 
     def get(name: str) -> Any:
         if name not in modules:

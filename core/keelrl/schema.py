@@ -12,6 +12,18 @@ import cattrs
 
 from keelrl.errors import ConfigError
 
+__all__ = [
+    "KeyProblem",
+    "marked",
+    "non_negative",
+    "positive",
+    "require",
+    "structure",
+    "structure_fields",
+    "suggest",
+    "unstructure",
+]
+
 T = TypeVar("T")
 Validator = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 
@@ -90,7 +102,13 @@ def require(holds: Callable[[Any], bool], wording: str) -> Validator:
 
 
 positive = require(lambda value: 0 < value < math.inf, "above 0")
+"""An attrs validator of a finite number above 0."""
 non_negative = require(lambda value: 0 <= value < math.inf, "0 or more")
+"""An attrs validator of a finite number from 0 up."""
+
+
+# cattrs' own hooks guess: "false" is true, 2.5 is 2, and "stop" is a list of four strings. A config must be refused
+# instead, by its key, and cattrs' strategy for unions cannot choose among sections.
 
 
 def _wrong(value: Any, expected: str) -> KeyProblem:
@@ -98,7 +116,6 @@ def _wrong(value: Any, expected: str) -> KeyProblem:
 
 
 def _scalar(value: Any, kind: type) -> Any:
-    # cattrs would call bool("false") and int(2.5); a config must not be guessed at.
     if kind is str and isinstance(value, os.PathLike):
         return os.fspath(value)
     convertible = {float: "__float__", int: "__index__"}.get(kind)

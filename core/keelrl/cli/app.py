@@ -58,6 +58,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    """Run the `keelrl` command."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("keelrl").setLevel(logging.INFO)
     try:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch.distributed import Store  # type: ignore[attr-defined]
 
 LOGGER = logging.getLogger("keelrl.distributed")
+"""The logger of the rendezvous."""
 
 
 def get_rank_safe() -> int:
@@ -40,6 +41,7 @@ def get_local_rank_preinit() -> int:
 
 
 def print_rank_0(message: str) -> None:
+    """Print on the first rank alone."""
     if get_rank_safe() == 0:
         print(message, flush=True)
 

@@ -7,15 +7,39 @@ import attrs
 
 from keelrl.flops.formula import LM_HEAD, FLOPSConfig, Formula, Part, training_flops
 
-PROJECTIONS, SCORES, NORMS = "attention projections", "attention scores", "norms"
-RECURRENT_PROJECTIONS, RECURRENCE = "recurrent projections", "recurrence"
+__all__ = [
+    "PROJECTIONS",
+    "RECURRENCE",
+    "SCORES",
+    "attention",
+    "convolution",
+    "decoder",
+    "gated_mlp",
+    "latent_attention",
+    "linear",
+    "mixture",
+    "norm",
+    "recurrent_layer",
+    "routed_experts",
+    "shared_experts",
+]
+
+PROJECTIONS = "attention projections"
+"""The component of attention's linear layers."""
+SCORES = "attention scores"
+"""The component of attention over pairs of tokens."""
+RECURRENCE = "recurrence"
+"""The component of a recurrent layer's state updates."""
+NORMS, RECURRENT_PROJECTIONS = "norms", "recurrent projections"
 
 
 def linear(component: str, inputs: int, outputs: int, bias: bool = False) -> Part:
+    """One linear layer."""
     return Part(component, parameters=inputs * outputs + (outputs if bias else 0), per_token=inputs * outputs)
 
 
 def norm(width: int) -> Part:
+    """A norm, which has parameters and no matmul."""
     return Part(NORMS, parameters=width)
 
 

@@ -33,6 +33,7 @@ class TensorSpec(NamedTuple):
 
 
 Manifest = Mapping[str, TensorSpec]
+"""Every tensor of a refit, by name."""
 
 
 class Holding(NamedTuple):

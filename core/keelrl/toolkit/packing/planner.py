@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Row = NDArray[np.int64]
+"""The token ids of one row, with no padding."""
 MicroBatch = list[int]
 
 # How much more than its fair share a replica may be given, to keep a prefix group whole.

@@ -8,7 +8,9 @@ from torch import Tensor
 from keelrl.layout import Box
 
 Moment = Literal["exp_avg", "exp_avg_sq"]
+"""The name of one of AdamW's moments."""
 MOMENTS: tuple[Moment, ...] = ("exp_avg", "exp_avg_sq")
+"""Both of them."""
 
 
 @attrs.frozen(eq=False)

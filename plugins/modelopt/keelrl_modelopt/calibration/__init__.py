@@ -1,5 +1,5 @@
 """Find the ranges of a model's quantizers."""
 
-from keelrl.compat import moved_names
+from keelrl.lazy import lazy_exports
 
-__getattr__ = moved_names(__name__)
+__getattr__ = lazy_exports(__name__, {})  # For the names of the released module that this package replaces.
