@@ -173,3 +173,27 @@ def test_bad_input_is_refused(tmp_path, content, folder, output, message):
 def test_any_values_can_be_drawn(tmp_path, values):
     report([write_run(tmp_path / "run", {step: {"loss": value} for step, value in enumerate(values)})])
     assert "#2f7de1" in Page(tmp_path / "run/report.html").chart("Loss")
+
+
+def test_an_episode_is_shown_turn_by_turn(tmp_path):
+    call = {"type": "function", "function": {"name": "search", "arguments": {"query": HOSTILE[:12], "limit": 2}}}
+    conversation = [
+        {"role": "user", "content": "Where?"},
+        {"role": "assistant", "content": "", "reasoning_content": "Look it up.", "tool_calls": [call]},
+        {"role": "tool", "name": "search", "content": HOSTILE},
+        {"role": "assistant", "content": "Tromso"},
+    ]
+    episode = {"conversation": conversation, "turn_rewards": [-0.25, 1], "rewards": {"environment": 0.75, "exact": 1}}
+    samples = [
+        {"step": 1, "reward": 1.75, "prompt": "a", **episode},
+        {"step": 1, "reward": 0.5, "prompt": "b", "conversation": [*conversation * 20, 7], "turn_rewards": ["x"]},
+        {"step": 1, "reward": 0, "prompt": "a failed one", "error": "KeyError"},
+    ]
+    report([write_run(tmp_path / "run", {1: {"reward": 1}}, samples)], None)
+    page = Page(tmp_path / "run" / "report.html")
+    text = " ".join(page.text.split())
+    turns = 'user Where? assistant Look it up. search(query="</pre><scrip", limit=2) reward -0.25 tool search'
+    assert f"environment 0.75 exact 1 step 1 {turns} {HOSTILE} assistant Tromso reward 1" in text
+    assert "20 messages left out" in text
+    assert "a failed one" not in text
+    assert not {"script", "img"} & {tag for tag, _ in page.elements}

@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 
 from keelrl import DataError
+from keelrl_train.report.turns import Turn, turns_of
 from keelrl_train.run.record import Record
 
 SAMPLES_SHOWN = 3
@@ -28,6 +29,7 @@ class Sample:
     answer: str | None
     facts: Mapping[str, float]
     """Its group, its advantage and the terms of its reward, where the run saved them."""
+    turns: Sequence[Turn]
 
     @classmethod
     def of(cls, entry: Mapping[str, Any]) -> "Sample":
@@ -40,6 +42,7 @@ class Sample:
             _readable(entry.get("completion", "")),
             None if entry.get("answer") is None else str(entry["answer"]),
             {name: value for name, value in facts.items() if _is_number(value)},
+            [turn if _is_number(turn.reward) else attrs.evolve(turn, reward=None) for turn in turns_of(entry)],
         )
 
 
@@ -95,7 +98,7 @@ def _load(folder: Path, name: str) -> Run:
 
 def _samples(path: Path, held_out: bool) -> Iterator[Sample]:
     for entry in _entries(path) if path.is_file() else ():
-        if bool(entry.get("held_out")) == held_out and _is_number(entry.get("reward")):
+        if bool(entry.get("held_out")) == held_out and _is_number(entry.get("reward")) and not entry.get("error"):
             yield Sample.of(entry)
 
 
