@@ -47,6 +47,25 @@ def arithmetic(rng: random.Random) -> list[Row]:
     return rows
 
 
+def products(rng: random.Random) -> list[Row]:
+    return [{"prompt": f"What is {a} times {b}?", "answer": str(a * b)} for a, b in two_numbers(rng)]
+
+
+def write_demonstrations(count: int) -> None:
+    """Two of five call the tool. Their problems are the last of `products`, which neither split reaches."""
+    numbers = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
+    tools = [{"type": "function", "function": {"name": "multiply", "parameters": numbers}}]
+    lines = []
+    for index, (a, b) in enumerate(two_numbers(random.Random(0))[-count:]):
+        call = {"type": "function", "function": {"name": "multiply", "arguments": {"a": a, "b": b}}}
+        messages = [{"role": "user", "content": f"What is {a} times {b}?"}]
+        if index % 5 < 2:
+            messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": str(a * b)}]
+        messages.append({"role": "assistant", "content": str(a * b)})
+        lines.append(json.dumps({"messages": messages, "tools": tools}) + "\n")
+    (FOLDER / "products_demonstrations.jsonl").write_text("".join(lines))
+
+
 def write(make_rows: Callable[[random.Random], list[Row]], name: str, training: int, held_out: int) -> None:
     rows = make_rows(random.Random(0))
     for split, part in (("eval", rows[:held_out]), ("train", rows[held_out : held_out + training])):
@@ -58,3 +77,5 @@ if __name__ == "__main__":
     write(smaller, "min", training=200, held_out=100)
     write(dates, "dates", training=200, held_out=50)
     write(arithmetic, "arithmetic", training=100, held_out=50)
+    write(products, "products", training=50, held_out=32)
+    write_demonstrations(70)

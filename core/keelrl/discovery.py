@@ -36,6 +36,7 @@ INSTALL_HINTS = {
     **{name: f"keelrl-plugin-{name}" for name in ("dtensor", "megatron", "vllm", "modelopt", "simulate", "train")},
     **{name: f"keelrl-plugin-checkpoint-{name}" for name in ("nixl", "ipc", "collective", "delta")},
     "simulated": "keelrl-plugin-simulate",
+    "serve": "keelrl-plugin-agents",
     "hf": "keelrl-plugin-dtensor",
 }
 

@@ -13,7 +13,7 @@ from keelrl import DataError
 from keelrl_train import Feedback, evaluate, train
 from keelrl_train.algorithms.advantages import group_advantages
 from keelrl_train.config.sections import GrpoConfig
-from keelrl_train.rollout import drivers
+from keelrl_train.rollout import concurrent
 from tests.train.support import digits, read_jsonl, same_weights, weights
 
 PATIENCE = 60
@@ -83,6 +83,20 @@ def test_threads_bound_the_calls_and_an_episode_keeps_its_thread(settings):
 
     run(settings, Meeting, threads=4)
     assert (len(most), max(most)) == (16, 4)
+
+
+def test_the_async_calls_of_an_episode_share_a_task(settings):
+    class Connected(Async):
+        async def reset(self, row):
+            self.task = asyncio.current_task()
+            return row["prompt"]
+
+        async def close(self):
+            closed.append(asyncio.current_task() is self.task)
+
+    closed = []
+    run(settings, Connected)
+    assert closed == [True] * 17
 
 
 def test_a_plain_environment_is_called_in_order_in_the_main_thread_and_may_run_a_loop(settings):
@@ -208,7 +222,7 @@ def test_an_evaluation_counts_its_failures(settings, model):
 
 
 def test_the_deadline_holds_when_async_code_blocks_the_event_loop(settings, monkeypatch):
-    monkeypatch.setattr(drivers, "GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(concurrent, "GRACE_SECONDS", 0.2)
     released = threading.Event()
 
     async def blocks():

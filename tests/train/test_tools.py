@@ -62,7 +62,7 @@ def renderer_for(name):
 
 
 def parse(renderer, text, prompt="Hello"):
-    return ReplyParser(renderer).parse(renderer.encode(prompt), renderer.encode(text), SCHEMAS)
+    return ReplyParser(renderer).parse(renderer.encode(prompt), text, SCHEMAS)
 
 
 def as_written(renderer, name, reply):
@@ -99,7 +99,7 @@ def test_calls_come_back_as_the_template_wrote_them(name):
         prompt, text = as_written(renderer, name, Reply("", chance.choice(["", "Let me look."]), calls))
         if text is not None:
             reasoning = "Let me look." if "Let me look." in text else ""
-            assert parse(renderer, text + STOPS[name], prompt) == Reply("", reasoning, calls), text
+            assert parse(renderer, text, prompt) == Reply("", reasoning, calls), text
             checked += 1
     assert checked
 
@@ -131,6 +131,13 @@ def test_one_malformed_call_leaves_the_others_and_nothing_is_evaluated():
     assert parse(renderer_for("qwen3_coder"), good).calls[0].problem
     for text in ("search(query=__import__('os').getcwd())", "search(1)", "x = 1", "search(**{})"):
         assert parse(renderer_for("olmo3_instruct"), f"<function_calls>{text}</function_calls>").calls[0].problem
+
+
+def test_older_mistral_models_write_a_list_of_calls():
+    renderer = renderer_for("qwen3")
+    renderer.tokenizer.chat_template = (TEMPLATES / "mistral_v2.jinja").read_text()
+    text = '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "123456789"}, {"name": "g", "arguments": {}}]'
+    assert parse(renderer, text).calls == [ToolCall("f", {"a": 1}), ToolCall("g", {})]
 
 
 def test_the_tokenizers_own_response_template_comes_first():

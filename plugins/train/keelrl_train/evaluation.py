@@ -1,22 +1,23 @@
-"""`keelrl eval`: the accuracy and pass@k of a model, a run or a checkpoint."""
+"""Open a model, a run or a checkpoint. `keelrl eval` measures its accuracy and pass@k."""
 
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from keelrl import ConfigError, discovery
+from keelrl import ConfigError, Policy, discovery
 from keelrl.schema import suggest
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.files import apply_overrides
 from keelrl_train.config.loading import merge, read_keys
 from keelrl_train.config.sections import RewardConfig, TrainConfig
-from keelrl_train.data.dataset import Split, open_splits
+from keelrl_train.data.dataset import open_held_out
 from keelrl_train.data.rendering import Renderer
+from keelrl_train.rollout.agents import ChatModel
 from keelrl_train.rollout.episodes import succeeded
 from keelrl_train.rollout.measuring import pass_at, play_all, term_means
 from keelrl_train.rollout.rewards.styles import Progress
@@ -27,6 +28,7 @@ from keelrl_train.run.workers import require_plugins, start_clusters
 
 LOGGER = logging.getLogger("keelrl.train")
 
+SERVED_REPLY_TOKENS = 4096
 _EXPORTS = ("final", "best")
 _KEPT_FOR_AN_EXPORT = ("generation", "max_total_sequence_length", "precision", "trust_remote_code")
 
@@ -62,8 +64,7 @@ def evaluate(
     labels = [one.label for one in task.reward.terms]
     if term is not None and term.partition("/")[0] not in labels and term not in labels and not config.is_multi_turn:
         raise _no_such_term(term, labels)
-    for_inference = {"weights_path": checkpoint, "init_optimizer": False, "init_reference_model": False}
-    with start_clusters(config) as clusters, clusters.start_policy(1, **for_inference) as policy, closing(task):
+    with _sampling_policy(config, checkpoint, task.renderer) as policy, closing(task):
         progress.policy = policy
         groups = [succeeded(group) for group in play_all(policy, task, samples, config.seed)]
 
@@ -87,6 +88,31 @@ def evaluate(
         "accuracy": fmean(correct) / samples,
         **{f"pass@{k}": fmean(pass_at(k, samples, count) for count in correct) for k in ks},
     }
+
+
+@contextmanager
+def open_model(model: str | os.PathLike[str], /, *overrides: str) -> Iterator[tuple[ChatModel, Policy]]:
+    """Start whatever `evaluate` takes as its `model`, for sampling alone."""
+    settings, checkpoint = _settings(os.fspath(model), overrides)
+    defaults: dict[str, Any] = {"data": {"train": ""}}
+    if "data" not in settings:  # It is no run, so nothing says how long its replies are.
+        defaults["policy"] = {"generation": {"max_new_tokens": SERVED_REPLY_TOKENS}}
+    config = TrainConfig.from_dict(merge(defaults, settings))
+    require_plugins(config)
+    pretrained = Pretrained.open(config.policy)
+    renderer = Renderer.of(pretrained, config.data)
+    with _sampling_policy(config, checkpoint, renderer) as policy:
+        yield ChatModel(os.fspath(model), renderer, pretrained.max_length, config.policy.generation), policy
+
+
+@contextmanager
+def _sampling_policy(config: TrainConfig, checkpoint: Path | None, renderer: Renderer) -> Iterator[Policy]:
+    keywords = {"weights_path": checkpoint, "init_optimizer": False, "init_reference_model": False}
+    with (
+        start_clusters(config) as clusters,
+        clusters.start_policy(1, "logprobs", renderer.template_stop_ids, **keywords) as policy,
+    ):
+        yield policy
 
 
 def _no_such_term(term: str, known: Sequence[str]) -> ConfigError:
@@ -123,8 +149,7 @@ def _exported(policy: Mapping[str, Any], final: str) -> dict[str, Any]:
 
 def _task(config: TrainConfig, progress: Progress) -> Task:
     data = config.data
-    split = Split.open(data.eval, data.max_eval_rows, "test") if isinstance(data.eval, str) else open_splits(data)[1]
-    assert split is not None
+    split = open_held_out(data)
     pretrained = Pretrained.open(config.policy)
     reward = config.reward if config.reward or config.is_multi_turn else [RewardConfig(function="exact")]
     return Task(split, Renderer.of(pretrained, data), pretrained.max_length, reward, config, progress)

@@ -19,4 +19,4 @@ class TrainHooks(Protocol):
 
     @hookspec
     def keelrl_agent_servers(self) -> Mapping[str, type | str]:
-        """Name classes that follow `keelrl_train.rollout.AgentServer`, for the key `agent.server` to choose from."""
+        """Name classes that follow `keelrl_train.serving.AgentServer`, for the key `agent.server` to choose from."""

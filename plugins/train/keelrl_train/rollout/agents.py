@@ -3,18 +3,19 @@
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import attrs
 
-from keelrl import DataError, GenerationConfig, PluginError, discovery
+from keelrl import Completion, DataError, GenerationConfig, PluginError, discovery
 from keelrl_train.config.sections import AgentConfig
 from keelrl_train.data.dataset import Row
 from keelrl_train.data.rendering import Renderer
 from keelrl_train.hookspecs import AGENT_SERVERS
 from keelrl_train.rollout.calls import Caller
 from keelrl_train.rollout.drivers import Sample, Submit
-from keelrl_train.rollout.episodes import Episode
+from keelrl_train.rollout.episodes import Episode, TokenRow
+from keelrl_train.rollout.parsing import ReplyParser
 from keelrl_train.rollout.play import Rules
 from keelrl_train.rollout.rewards.scoring import finite
 from keelrl_train.user_code import load_callable
@@ -31,6 +32,10 @@ class ChatModel:
     max_length: int
     generation: GenerationConfig
 
+    @property
+    def parser(self) -> ReplyParser:
+        return ReplyParser(self.renderer)
+
 
 class AgentServer(Protocol):
     """Lets agents call the policy, and records what it samples for them."""
@@ -44,8 +49,28 @@ class AgentServer(Protocol):
     def close(self) -> None: ...
 
 
+def add_turn(episode: Episode, prompt: list[int], reply: Completion, model: ChatModel) -> int:
+    """Record a response in the longest row that its prompt begins with, or in a new one, which becomes the last row.
+
+    Return how many tokens of the prompt are new to that row.
+    """
+    rows = [*episode.earlier_rows, TokenRow(ids=episode.ids, scored=episode.scored, logprobs=episode.logprobs)]
+    begun = [row for row in rows if prompt[: len(row.ids)] == row.ids]
+    last = max(begun, key=lambda row: len(row.ids), default=TokenRow())
+    episode.earlier_rows = [row for row in rows if row is not last]
+    episode.ids, episode.scored, episode.logprobs = last.ids, last.scored, last.logprobs
+    news = prompt[len(last.ids) :]
+    episode.append(news)
+    episode.append(reply.token_ids, reply.logprobs)
+    episode.count_turn(reply, model.renderer)
+    return len(news)
+
+
 class Agent:
     """The user's function, and its server, which runs from the first episode until `close`."""
+
+    # Training and evaluation have an `Agent` each, but only one port.
+    _servers: ClassVar[dict[int, tuple[AgentServer, set["Agent"]]]] = {}
 
     def __init__(self, config: AgentConfig, model: ChatModel) -> None:
         self.function: Callable[..., Any] = load_callable(config.function, "agent")
@@ -53,17 +78,21 @@ class Agent:
             raise PluginError("agent: this needs a server. Install keelrl-plugin-agents, or the extra keelrl[agents].")
         self._kind: type[AgentServer] = discovery.load(AGENT_SERVERS, config.server)
         self._config, self._model = config, model
-        self._server: AgentServer | None = None
 
     def server(self) -> AgentServer:
-        if self._server is None:
-            self._server = self._kind(self._model, self._config.host, self._config.port)
-        return self._server
+        if id(self._config) not in self._servers:
+            self._servers[id(self._config)] = (self._kind(self._model, self._config.host, self._config.port), set())
+        server, users = self._servers[id(self._config)]
+        users.add(self)
+        return server
 
     def close(self) -> None:
-        server, self._server = self._server, None
-        if server is not None:
-            server.close()
+        if id(self._config) in self._servers:
+            server, users = self._servers[id(self._config)]
+            users.discard(self)
+            if not users:
+                del self._servers[id(self._config)]
+                server.close()
 
 
 class AgentPlay:

@@ -59,9 +59,8 @@ class ReplyParser:
         known = self._own or format_of(str(renderer.tokenizer.chat_template))
         self._template, self._is_known = known or HERMES, bool(known)
 
-    def parse(self, prompt: Sequence[int], reply: Sequence[int], tools: Schemas | None = None) -> Reply:
-        """Never fails: what cannot be read comes back as a call with a `problem`."""
-        text = self._renderer.raw(reply)
+    def parse(self, prompt: Sequence[int], text: str, tools: Schemas | None = None) -> Reply:
+        """Never fails: what cannot be read comes back as a call with a `problem`. Without `tools`, calls stay text."""
         if tools and not self._is_known:
             _warn_of_unknown_format(str(self._renderer.tokenizer.chat_template))
         try:
@@ -81,7 +80,12 @@ class ReplyParser:
         if not self._own:
             mark = self._template["fields"]["reasoning_content"]["open"]
             opening = mark if opening.rstrip().endswith(mark) else ""
-        return ResponseParser(self._template, prefix=opening, tools=list(tools or ()))
+        template = self._template
+        if not tools:
+            template = template | {
+                "fields": {name: each for name, each in template["fields"].items() if name != "tool_calls"}
+            }
+        return ResponseParser(template, prefix=opening, tools=list(tools or ()))
 
 
 @cache

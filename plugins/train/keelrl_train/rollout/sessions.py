@@ -109,7 +109,7 @@ class ToolSession(Session):
         return [*earlier, {**last, "content": last["content"] + (observation or "")}]
 
     async def step(self, episode: Episode, reply: Sequence[int], call: Caller) -> tuple[dict[str, Any], Feedback]:
-        parsed = self._parser.parse(episode.ids[: -len(reply)], reply, self._toolbox.schemas)
+        parsed = self._parser.parse(episode.ids[: -len(reply)], episode.raw_reply, self._toolbox.schemas)
         # Nine letters and digits, as Mistral's templates demand.
         ids = [f"call{episode.tool_calls + number:05d}" for number in range(len(parsed.calls))]
         message, results = parsed.message(ids), []

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import attrs
@@ -15,7 +16,8 @@ from keelrl_train.data.mixture import SOURCE_NAME
 from keelrl_train.data.rendering import Renderer
 from keelrl_train.rollout.agents import Agent, AgentPlay, ChatModel
 from keelrl_train.rollout.calls import Caller
-from keelrl_train.rollout.drivers import ConcurrentEpisodes, Sampler, at_once, play_in_lockstep
+from keelrl_train.rollout.concurrent import ConcurrentEpisodes
+from keelrl_train.rollout.drivers import Sampler, at_once, play_in_lockstep
 from keelrl_train.rollout.episodes import Episode
 from keelrl_train.rollout.play import Play, Prompt, Rules
 from keelrl_train.rollout.rewards.scoring import Reward
@@ -119,7 +121,7 @@ class Task:
         """Return an episode as text, for a person to read."""
         whole = episode.reply if episode.turns == 1 else self.renderer.decode(episode.ids[episode.prompt_length :])
         sample = {"prompt": episode.prompt, "completion": whole, "reward": episode.reward}
-        is_dialogue = episode.turns > 1 or episode.tool_calls
+        is_dialogue = episode.turns > 1 or episode.tool_calls or self._agent
         extras = {
             "rewards": episode.reward_terms,
             "answer": episode.answer,
@@ -185,7 +187,10 @@ class Task:
         self._tried.add(self._rules.sessions.route(row))
         self.is_concurrent |= session.is_async
         self._reopens = isinstance(session, StepSession) and not self.is_concurrent
-        return at_once(self._rules.try_out(session, row, self._call))
+        try_out = partial(self._rules.try_out, session, row)
+        if session.is_async and session.instance is not None:
+            return self.episodes.call(try_out)  # What `reset` opens in a task, `close` must close in the same.
+        return at_once(try_out(self._call))
 
     def _whole(self, episode: Episode) -> Any:
         """Return the messages of a chat, or else the prompt and all that followed it as one text."""

@@ -1,0 +1,8 @@
+"""What a plugin needs to serve a model, and to record an agent's calls for training."""
+
+from keelrl_train.data.dataset import Overlong
+from keelrl_train.evaluation import open_model
+from keelrl_train.rollout.agents import AgentServer, ChatModel, add_turn
+from keelrl_train.rollout.episodes import Episode
+
+__all__ = ["AgentServer", "ChatModel", "Episode", "Overlong", "add_turn", "open_model"]
