@@ -31,6 +31,16 @@ def smaller(rng: random.Random) -> list[Row]:
     ]
 
 
+def ranked(rng: random.Random) -> list[Row]:
+    """The problems of `larger`. A reward model must have seen what a policy will try: the other number, 10, or any."""
+    rows = []
+    for a, b in two_numbers(rng):
+        other = rng.choice([number for number in range(100) if number != max(a, b)])
+        wrong = rng.choice([min(a, b), min(a, b), 10, other])
+        rows.append({"prompt": f"max({a}, {b}) = ", "chosen": str(max(a, b)), "rejected": f"{wrong:02d}"})
+    return rows
+
+
 def dates(rng: random.Random) -> list[Row]:
     days = [date(1950, 1, 1) + timedelta(days=offset) for offset in rng.sample(range(30_000), 1000)]
     return [
@@ -75,6 +85,7 @@ def write(make_rows: Callable[[random.Random], list[Row]], name: str, training: 
 if __name__ == "__main__":
     write(larger, "max", training=400, held_out=200)
     write(smaller, "min", training=200, held_out=100)
+    write(ranked, "ranked", training=400, held_out=200)
     write(dates, "dates", training=200, held_out=50)
     write(arithmetic, "arithmetic", training=100, held_out=50)
     write(products, "products", training=50, held_out=32)

@@ -15,6 +15,8 @@ GAINS = {
     "lora": (0.2, 0.8),
     "calculator": (0.6, 0.9),
     "async": (0.2, 0.8),
+    "distill": (0.25, 0.6),
+    "ppo": (0.2, 0.7),
 }
 """Each example's held-out reward starts under the first number, and ends at or over the second."""
 
@@ -35,6 +37,7 @@ def test_the_data_is_what_its_generator_writes_and_no_problem_is_in_both_splits(
 @pytest.mark.parametrize("name", GAINS)
 def test_a_tiny_version_of_each_example_runs(name, model, tmp_path):
     keys = {"policy": {"model_name": model}, "data": {"max_eval_rows": 2}, "checkpoint_every": None}
+    keys |= {"teacher": model} if name == "distill" else {}
     metrics = train(EXAMPLES / f"{name}.yaml", steps=2, output_dir=tmp_path, **keys).metrics
     assert [("eval_reward" in line, "loss" in line) for line in metrics] == [(True, False), (False, True), (True, True)]
 
@@ -64,3 +67,17 @@ def test_each_example_improves_its_held_out_score(name, overrides, tmp_path):
     assert metrics[0]["eval_reward"] < GAINS[name][0]
     assert metrics[-1]["eval_reward"] >= GAINS[name][1]
     shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.acceptance)])
+def test_a_policy_learns_from_the_reward_model_that_was_trained(real, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = {} if real else {"policy": {"model_name": model}, "data": {"max_eval_rows": 2}, "steps": 2}
+    judge, policy = (
+        train(EXAMPLES / f"{name}.yaml", checkpoint_every=None, **keys).metrics for name in ("reward_model", "rlhf")
+    )
+    assert policy[1]["reward/model"] == pytest.approx(policy[1]["reward"])
+    assert policy[1]["reward_std"] > 0
+    if real:
+        assert judge[-1]["eval_accuracy"] >= 0.9
+        assert policy[0]["eval_reward/exact"] < 0.2 < 0.8 <= policy[-1]["eval_reward/exact"]
