@@ -7,6 +7,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
 OFFLINE := PATH="$(CURDIR)/$(BIN):$$PATH" scripts/offline
 PYTEST := OMP_NUM_THREADS=1 $(OFFLINE) pytest
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+TEACHER := HuggingFaceTB/SmolLM2-360M-Instruct
+MODEL_FILES := --include '*.json' --include '*.safetensors' --include '*.txt'
 DEVICE ?= cuda
 
 DEMO_PACKAGES := core plugins/dtensor plugins/train plugins/flops_llama
@@ -36,6 +38,7 @@ test-fast: install
 	$(PYTEST) --numprocesses 2 --dist loadfile -m "not slow and not acceptance"
 
 acceptance: install $(VENV)/verifiers/ready
+	$(BIN)/hf download --quiet $(TEACHER) $(MODEL_FILES)
 	$(OFFLINE) pytest -m acceptance --timeout 3600 --durations 0
 
 test-megatron-newest: $(VENV)/model
@@ -59,6 +62,7 @@ gpu-check:
 
 docs: $(VENV)/everything
 	$(BIN)/python scripts/config_reference.py > docs/configuration.md
+	$(BIN)/python scripts/api_reference.py > docs/api.md
 
 # Each file below marks a finished stage of the environment.
 
@@ -90,5 +94,5 @@ $(VENV)/%/ready: tools/clients/%.txt $(VENV)/base
 	touch $@
 
 $(VENV)/model: $(VENV)/base
-	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.safetensors' --include '*.txt'
+	$(BIN)/hf download --quiet $(MODEL) $(MODEL_FILES)
 	touch $@

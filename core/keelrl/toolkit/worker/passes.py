@@ -26,6 +26,8 @@ from keelrl.toolkit.worker.generating import generate as generate
 from keelrl.toolkit.worker.heads import OutputHead
 from keelrl.toolkit.worker.logprobs import Scores
 
+__all__ = ["advance", "generate", "start"]
+
 
 @attrs.define
 class TrainReport:
