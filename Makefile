@@ -90,7 +90,7 @@ $(VENV)/everything: $(VENV)/base $(PACKAGES:%=%/pyproject.toml) $(wildcard tools
 # Agent clients whose requirements conflict with vLLM's have a venv each.
 $(VENV)/%/ready: tools/clients/%.txt $(VENV)/base
 	$(PYTHON) -m venv --clear --without-pip $(@D)
-	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-compile --no-deps --requirement $<
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --requirement $<
 	touch $@
 
 $(VENV)/model: $(VENV)/base
