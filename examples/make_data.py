@@ -62,16 +62,16 @@ def products(rng: random.Random) -> list[Row]:
 
 
 def write_demonstrations(count: int) -> None:
-    """Two of five call the tool. Their problems are the last of `products`, which neither split reaches."""
+    """One in three calls the tool, and the others estimate. Neither split of `products` reaches their problems."""
     numbers = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}
     tools = [{"type": "function", "function": {"name": "multiply", "parameters": numbers}}]
     lines = []
     for index, (a, b) in enumerate(two_numbers(random.Random(0))[-count:]):
         call = {"type": "function", "function": {"name": "multiply", "arguments": {"a": a, "b": b}}}
         messages = [{"role": "user", "content": f"What is {a} times {b}?"}]
-        if index % 5 < 2:
+        if index % 3 == 0:
             messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": str(a * b)}]
-        messages.append({"role": "assistant", "content": str(a * b)})
+        messages.append({"role": "assistant", "content": f"About {round(a * b, -2)}" if index % 3 else str(a * b)})
         lines.append(json.dumps({"messages": messages, "tools": tools}) + "\n")
     (FOLDER / "products_demonstrations.jsonl").write_text("".join(lines))
 
@@ -89,4 +89,4 @@ if __name__ == "__main__":
     write(dates, "dates", training=200, held_out=50)
     write(arithmetic, "arithmetic", training=100, held_out=50)
     write(products, "products", training=50, held_out=32)
-    write_demonstrations(70)
+    write_demonstrations(96)
