@@ -89,7 +89,8 @@ def test_a_prefix_runs_once_on_each_replica_and_changes_no_gradient(layout, opti
 
 
 def test_sharded_lora(cluster, shared_path):
-    check_lora(model_on_all_ranks(shared_path / "model", "qwen3", **TIED), shared_path, cluster)
+    layout = TENSOR if cluster.world_size() > 2 else {}
+    check_lora(model_on_all_ranks(shared_path / "model", "qwen3_moe", **TIED), shared_path, cluster, **layout)
 
 
 def test_rows_that_must_run_alone_keep_the_ranks_in_step(cluster, shared_path):

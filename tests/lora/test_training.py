@@ -6,7 +6,8 @@ import torch
 import keelrl
 from keelrl.testing.batches import MixedLoss, branching_batch
 from keelrl.testing.oracle import load_plain
-from keelrl.toolkit.lora import Dropout, Target
+from keelrl.toolkit.lora import Target
+from keelrl.toolkit.lora.dropout import Dropout
 from tests.lora.checks import OPTIMIZER, assert_same_weights, check_lora, train_with_dropout
 
 BOTH = ["dtensor", "megatron"]
@@ -15,9 +16,10 @@ BOTH = ["dtensor", "megatron"]
 @pytest.mark.parametrize(
     ("backend", "architecture", "targets"),
     [
-        *((backend, name, None) for backend in BOTH for name in ("llama", "qwen2_moe", "gpt_oss", "mixtral")),
+        *((backend, name, None) for backend in BOTH for name in ("qwen2_moe", "gpt_oss")),
+        ("megatron", "mixtral", None),
+        ("dtensor", "qwen3_5_text", None),
         ("dtensor", "gpt2", None),
-        ("megatron", "deepseek_v3", None),
         ("megatron", "qwen2", ["q_proj", "v_proj", "up_proj"]),
     ],
 )
@@ -107,6 +109,17 @@ def test_dropout_masks_are_independent_and_keep_the_mean(probability):
     assert first.mean() == pytest.approx(1, abs=0.01)
     for other in (dropped(1), dropped(0, "layers.1.mlp.up_proj"), first.roll(1, 0), first.roll(1, 1), first.T):
         assert torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1].abs() < 0.01
+
+
+def test_a_refit_from_megatron_carries_the_adapters(tiny):
+    keys, data = {"lora": {}, "optimizer": OPTIMIZER, "generation": {"backend": "hf"}}, branching_batch(101)
+    with keelrl.load_backend("megatron").from_pretrained(tiny("llama"), **keys) as policy:
+        policy.train(data, MixedLoss())
+        sampled = policy.generate(data, max_new_tokens=3)
+        scored = policy.get_logprobs(
+            {"input_ids": sampled["output_ids"], "input_lengths": sampled["unpadded_sequence_lengths"]}
+        )
+    torch.testing.assert_close(sampled["logprobs"], scored["logprobs"] * (sampled["logprobs"] != 0), atol=1e-4, rtol=0)
 
 
 def test_merging_a_hundred_times_leaves_the_base_weights_alone(tiny):

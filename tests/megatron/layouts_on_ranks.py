@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 
 import keelrl
 from keelrl.layout import Box
+from tests.lora.checks import check_lora
+from tests.lora.layouts_on_ranks import shared_model
 from tests.megatron.parity import assert_balances, assert_calibrates, assert_matches, rows, write_model
 
 DEEP = {"num_hidden_layers": 5, "tie_word_embeddings": True}
@@ -97,3 +99,8 @@ def test_a_refit_selects_what_each_destination_holds(split, cluster, shared_path
         selected = policy.workers.call(selection)[rank]
     expected = {name: stored[name][layout[name].slices()].bfloat16() for name in (expert, queries)}
     torch.testing.assert_close(selected, expected | {bias: stored[bias], scale: torch.tensor([0.5])}, atol=0, rtol=0)
+
+
+def test_lora_under_tensor_parallelism(cluster, shared_path):
+    model = shared_model(shared_path / "model", "qwen2_moe")
+    check_lora(model, shared_path, cluster, "megatron", parallel={"tensor": 2})

@@ -44,6 +44,10 @@ def test_a_lora_run_exports_merged_weights_and_the_adapters_alone(backend, setti
     for trained in (result.output_dir, result.output_dir / "checkpoints/step-000002"):
         assert evaluate(trained)["reward"] == result.metrics[-1]["eval_reward"]
 
+    adapter = str(result.output_dir / "adapter")
+    onward = settings("onward", backend=backend, steps=1, policy={"model_name": adapter, "optimizer": {"lr": 1e-9}})
+    torch.testing.assert_close(load(train(onward).model_dir)(ids).logits, merged, atol=1e-4, rtol=0)
+
 
 @pytest.mark.acceptance
 def test_ctrl_c_ends_an_async_run_on_ray_with_a_checkpoint_and_no_process_left(model, tmp_path):

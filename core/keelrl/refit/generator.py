@@ -32,6 +32,8 @@ class RolloutGenerator(GenerationInterface):
     """
 
     name: ClassVar[str]
+    reads_adapters: ClassVar[bool] = False
+    """Whether workers merge an adapter that `model_name` names. Otherwise they hold its bare base until a refit."""
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class RolloutGenerator(GenerationInterface):
         self.tokenizer = self.pretrained.load_tokenizer() if tokenizer is None else tokenizer
         self.lock = threading.RLock()
         """Held while the weights are in use or being replaced."""
-        self.version: int | None = 0
+        self.version: int | None = None if self.pretrained.adapter and not self.reads_adapters else 0
         """The policy's `weights_version` that the workers hold whole, or None if they hold no such thing."""
         self.needs_restart = False
         """Whether the workers have died or frozen."""

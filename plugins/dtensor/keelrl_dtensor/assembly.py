@@ -22,7 +22,7 @@ from keelrl_dtensor.model.value_head import ValueHead
 from keelrl_dtensor.parallel.mesh import Mesh, shard
 from keelrl_dtensor.parallel.tensor_parallel import Splits, split_model
 from keelrl_dtensor.weights import loading, offload
-from keelrl_dtensor.weights.lora import Adapters
+from keelrl_dtensor.weights.lora import ModelAdapters
 from keelrl_dtensor.weights.weight import Weight
 
 
@@ -34,7 +34,7 @@ class Assembly:
     vocabulary: Vocabulary
     pretrained_weights: list[Weight]
     adapter_weights: list[Weight]
-    adapters: Adapters | None
+    adapters: ModelAdapters | None
     open_files: Callable[[], Callable[[Iterable[Shard]], None]]
     """Returns a function that fills shards with the pretrained values."""
 
@@ -50,7 +50,7 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
         splits = split_model(model, mesh.tensor, pretrained.vocab_size)
     if mesh.fsdp is None:
         experts.follow_autocast(model)  # FSDP casts all weights itself.
-    adapters = Adapters(model, targets, adapting, splits, setup.config.seed) if adapting and targets else None
+    adapters = ModelAdapters(model, targets, adapting, splits, setup.config.seed) if adapting and targets else None
 
     describe = partial(_describe, splits, mesh)
     weights = [describe(owners[name], name.rpartition(".")[2], parts[name], frozen=bool(adapters)) for name in parts]

@@ -14,6 +14,7 @@ def footprint(setup: WorkerSetup, sizes: ModelSizes, world_size: int, dtype: tor
     frozen = sizes.parameters if config.lora else 0
     masters = sizes.adapter_parameters if config.lora else sizes.parameters
     trained = masters if setup.init_optimizer and not options.cpu_offload else 0
+    has_reference = setup.init_reference_model and (not config.lora or setup.pretrained.adapter)
     whole = (frozen + masters) * value // tensor
 
     # The LM head's gradient is added up in float32, from one for each chunk of logits.
@@ -24,7 +25,7 @@ def footprint(setup: WorkerSetup, sizes: ModelSizes, world_size: int, dtype: tor
         workspace += (value * (sizes.outer_parameters + 3 * sizes.layer_parameters) + gradients) // tensor
         weights = 0 if options.cpu_offload else weights
     elif options.cpu_offload:
-        weights = whole
+        weights, workspace = whole, min(workspace, 3 * value * sizes.head_parameters)
     elif value < 4:
         casts = masters * value
         workspace += 2 * casts // sizes.layers
@@ -33,7 +34,7 @@ def footprint(setup: WorkerSetup, sizes: ModelSizes, world_size: int, dtype: tor
         weights=weights,
         gradients=4 * trained // shards,
         moments=8 * trained // shards if config.optimizer.name == "adamw" else 0,
-        reference=masters * value // shards if setup.init_reference_model and not options.cpu_offload else 0,
+        reference=masters * value // shards if has_reference and not (sharded and options.cpu_offload) else 0,
         workspace=workspace,
         casts=casts,
         sampler_weights=whole if sharded else casts,

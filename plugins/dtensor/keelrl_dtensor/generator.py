@@ -72,6 +72,7 @@ class HfGeneration(RolloutGenerator):
     """One replica on each bundle of the cluster. It samples exactly as the dtensor backend does."""
 
     name = "hf"
+    reads_adapters = True
 
     @staticmethod
     def make_worker(setup: RolloutSetup) -> RolloutWorker:

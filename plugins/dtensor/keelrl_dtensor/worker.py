@@ -15,7 +15,6 @@ from keelrl import ConfigError
 from keelrl.toolkit.attention import Attention, PrefixKeys
 from keelrl.toolkit.cpu import tuned_linears
 from keelrl.toolkit.generation import Decoder, TreeDecoder
-from keelrl.toolkit.lora import merged
 from keelrl.toolkit.memory import Footprint, ModelSizes
 from keelrl.toolkit.packing import Pack
 from keelrl.toolkit.parallel import Moment, Shard
@@ -55,6 +54,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         self.mesh = Mesh.build(self.config.parallel, self.options.replicate, self.rank, self.world_size, self.device)
         self.parts = assemble(self.setup, self.mesh, self.device, self.dtype)
         self.runner, self.model = self.parts.runner, self.parts.runner.model
+        self.lora_adapters = self.parts.adapters
         self.weights = [*self.parts.pretrained_weights, *self.parts.adapter_weights]
         self.optimizer = Optimizer(self.weights, self.config, self.mesh)
         self._embeddings = {
@@ -139,10 +139,6 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         if optimizer is not None:
             self.optimizer.place(optimizer)
 
-    def keep_reference(self) -> None:
-        if self.parts.adapters is None or self.setup.pretrained.adapter:
-            super().keep_reference()
-
     def reference_shards(self) -> Iterator[Shard]:
         return (shard for each in self.weights if not each.frozen for shard in each.shards(local(each.tensor)))
 
@@ -151,8 +147,6 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         return super().reads_rounded(shard) and (self.mesh.fsdp is not None or shard.name not in self._embeddings)
 
     def reference_weights(self) -> AbstractContextManager[object]:
-        if self._reference is None and self.parts.adapters:
-            return self.parts.adapters.disabled()
         if self._reference is None or all(weight.master is None for weight in self.weights):
             return super().reference_weights()
         with ExitStack() as restore:  # From the masters, since a device that needs offloading has no room for a copy.
@@ -171,7 +165,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             each.shards() if each.tensor.ndim == 3 else each.gathered_shards() for each in self.parts.adapter_weights
         ]
         base = (shard for weight in self.parts.pretrained_weights for shard in weight.shards())
-        return merged(base, chain(*held), adapters.targets, adapters.config, read_original)
+        return adapters.merged(base, chain(*held), read_original)
 
     def _autocast(self, keep_casts: bool = True) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:

@@ -45,18 +45,18 @@ def check(plan: MemoryPlan) -> None:
     if least > budget or (footprint.gradients and plan.longest_pass < plan.micro_batch_tokens):
         LOGGER.warning("Memory is tight: %s, of the %s that are safe to use. %s", needs, _size(budget), _try(keys))
     elif footprint.gradients:
-        warn_of_long_rows(plan, config.max_total_sequence_length or config.generation.max_new_tokens)
+        _warn_of_long_rows(plan, config.max_total_sequence_length or config.generation.max_new_tokens)
     if config.generation.backend is None and not plan.kv_cache_bytes:
         LOGGER.warning("%s", sampler_problem(plan))
 
 
-def warn_of_long_rows(plan: MemoryPlan, tokens: int) -> None:
+def _warn_of_long_rows(plan: MemoryPlan, tokens: int) -> None:
     if tokens > plan.longest_pass:
         keys = [f"max_total_sequence_length={plan.longest_pass}", "parallel.context", *_state_keys(plan.config, plan)]
         LOGGER.warning(
             "Memory is tight: training on a row of %d tokens takes about %s beside the weights and gradients, "
             "and there is room for %d tokens. %s",
-            *(tokens, _size(plan.pass_bytes(Load(tokens), True)), plan.longest_pass, _try(keys)),
+            *(tokens, _size(plan.pass_bytes(Load(tokens, tokens), True)), plan.longest_pass, _try(keys)),
         )
 
 

@@ -16,7 +16,7 @@ from keelrl.toolkit.memory.sizes import ModelSizes
 
 _MARGIN = 0.1  # Of a device: for the driver's context, kernels' workspaces and the allocator's gaps.
 _MINOR = 0.1  # What takes no more than this share of the budget is not worth moving to the host and back.
-_BYTES_PER_LOGIT = 18  # A chunk's logits, probabilities and gradients, and the probabilities of the first chunk.
+_BYTES_PER_LOGIT = 22  # A chunk's probabilities, entropy terms and gradients, and the first chunk's probabilities.
 _KEY_COPIES = 8  # Tree attention keeps at most this many copies of a pack's keys.
 _LONGEST = 1 << 24
 
@@ -137,7 +137,7 @@ class MemoryPlan:
     @cached_property
     def longest_pass(self) -> int:
         """The most tokens in one pass, with every saving that turns itself on."""
-        return _largest(lambda tokens: self.pass_bytes(Load(tokens), True) <= self._room)
+        return _largest(lambda tokens: self.pass_bytes(Load(tokens, tokens), True) <= self._room)
 
     @cached_property
     def longest_shared_pass(self) -> int:
@@ -184,16 +184,15 @@ class MemoryPlan:
         tokens, key_bytes = load.tokens + load.prefix, sizes.key_width * footprint.value_bytes / parallel.tensor
         copies = min(load.keys, _KEY_COPIES * tokens) * key_bytes
         layer = tokens * self._layer_bytes + copies
-        if recompute:
-            kept = sizes.layers * tokens * sizes.hidden * footprint.residual_bytes + layer
-        else:
-            kept = sizes.layers * layer
+        kept = sizes.layers * (tokens * sizes.hidden * footprint.residual_bytes if recompute else layer)
         # A prefix keeps its keys in every layer, with their gradients in float32.
         kept += sizes.layers * load.prefix * key_bytes * (1 + 4 / footprint.value_bytes)
-        gradients = layer / 2 + 2 * copies + tokens * sizes.hidden * 16
+        # The backward pass is done with the head before it comes to the layers.
         logits = min(load.tokens * sizes.vocabulary, self.logits_per_chunk) * _BYTES_PER_LOGIT / parallel.tensor
+        at_the_head = logits + tokens * sizes.hidden * 16 / parallel.context
+        in_a_layer = (recompute * layer + layer / 4 + 2 * copies) / parallel.context
         fixed = footprint.workspace + (0 if recompute else footprint.casts)
-        return int((kept + gradients) / parallel.context + logits + fixed)
+        return int(kept / parallel.context + max(at_the_head, in_a_layer) + fixed)
 
     @property
     def _layer_bytes(self) -> int:

@@ -19,6 +19,7 @@ from keelrl.toolkit.cpu.tuning import tuned_allocator
 from keelrl.toolkit.generation.decoding import Decoder
 from keelrl.toolkit.generation.engine import Engine
 from keelrl.toolkit.hf.pretrained import Pretrained
+from keelrl.toolkit.lora import Adapters
 from keelrl.toolkit.memory import DoesNotFit, Footprint, Load, MemoryPlan, ModelSizes, advice
 from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.packing.planner import Limits
@@ -97,6 +98,8 @@ class PolicyWorker(ABC):
     """What `build` returned."""
     memory: MemoryPlan | None = None
     """Set before `build`, unless the device has no limit or the backend no `footprint`."""
+    lora_adapters: Adapters | None = None
+    """Under `config.lora`, `build` sets these. With them off, the frozen base is the reference."""
 
     def __init__(self, setup: WorkerSetup) -> None:
         self.setup = setup
@@ -211,12 +214,14 @@ class PolicyWorker(ABC):
 
     def keep_reference(self) -> None:
         """Remember the present weights as those of the reference policy."""
+        if self.lora_adapters and not self.setup.pretrained.adapter:
+            return
         resident = self.memory is not None and self.memory.keeps_reference
         self._reference = Reference(self.reference_shards(), self.dtype, self.reads_rounded, resident)
 
     def reference_shards(self) -> Iterator[Shard]:
         """Yield the memory that the reference's weights overwrite."""
-        return self.weight_shards()
+        return (shard for shard in self.weight_shards() if not shard.frozen)
 
     def reads_rounded(self, shard: Shard) -> bool:
         """Say whether the model reads a weight only in the compute type, so that the reference needs no more of it."""
@@ -224,7 +229,9 @@ class PolicyWorker(ABC):
 
     def reference_weights(self) -> AbstractContextManager[object]:
         """Put the reference's weights in force."""
-        assert self._reference is not None
+        if self._reference is None:
+            assert self.lora_adapters is not None
+            return self.lora_adapters.disabled()
         with ExitStack() as restore:
             restore.callback(self.weights_written)
             restore.enter_context(self._reference.in_place_of(self.reference_shards()))

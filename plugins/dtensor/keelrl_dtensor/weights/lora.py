@@ -1,7 +1,7 @@
 """LoRA on a transformers model: two more parameters on each adapted module, split as its weight is."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,22 +14,20 @@ from torch.overrides import TorchFunctionMode
 from keelrl import LoraConfig, ModelError
 from keelrl.layout import Box
 from keelrl.toolkit.hf import SavedPart
-from keelrl.toolkit.lora import Dropout, Target, Targets, factor_names
+from keelrl.toolkit.lora import Adapters, Target, Targets, factor_names
 from keelrl.toolkit.modules import shadowing
 from keelrl_dtensor.parallel.tensor_parallel import Splits
 
 _ALIGNMENT = 8  # `grouped_mm` needs rows of a multiple of 16 bytes.
 
 
-class Adapters:
+class ModelAdapters(Adapters):
     """Adapts a model that is still on the meta device, after any tensor parallelism, and freezes all else."""
 
     def __init__(self, model: Any, targets: Targets, config: LoraConfig, splits: Splits, seed: int) -> None:
-        self.targets, self.config = targets, config
-        self.dropout = Dropout(config.dropout, seed)
+        super().__init__(targets, config, seed)
         self.factors: list[tuple[nn.Module, str, list[SavedPart]]] = []
         """The owner and the attribute of each A and B, and the tensors that it is saved as."""
-        self._scale, self._enabled = config.alpha / config.rank, True
         model.requires_grad_(False)
         for target in targets:
             module = model.get_submodule(target.module)
@@ -42,21 +40,13 @@ class Adapters:
         if config.dropout:
             model.register_forward_pre_hook(self._see_tokens, with_kwargs=True)
 
-    @contextmanager
-    def disabled(self) -> Iterator[None]:
-        self._enabled = False
-        try:
-            yield
-        finally:
-            self._enabled = True
-
     def cast(self, dtype: torch.dtype) -> AbstractContextManager[None]:
         """Cast the factors once, for the many passes of decoding."""
         return shadowing((owner, name, getattr(owner, name).to(dtype)) for owner, name, _ in self.factors)
 
     def _add_factors(self, module: nn.Module, target: Target, splits: Splits) -> int:
         """Return the first of the input features that this rank has."""
-        weight, rank = module.get_parameter(target.attribute), self.config.rank
+        weight, rank = module.get_parameter(target.attribute), self.rank
         *experts, outputs, inputs = (weight.mT if target.transposed else weight).shape
         down, up = (nn.Parameter(weight.new_empty(*experts, *size)) for size in ((rank, inputs), (outputs, rank)))
         cut = splits.cuts.get(id(weight))
@@ -78,18 +68,18 @@ class Adapters:
         self.dropout.see(ids, torch.arange(ids.shape[1], device=ids.device) if positions is None else positions)
 
     def _after_linear(self, target: Target, first_column: int, layer: Any, arguments: Any, output: Tensor) -> Tensor:
-        if not self._enabled:
+        if not self.enabled:
             return output
         inputs = self.dropout(arguments[0].reshape(-1, arguments[0].shape[-1]), target, first_column)
         low = linear(inputs, layer.weight_lora_A)
-        total = torch.addmm(output.reshape(-1, output.shape[-1]), low, layer.weight_lora_B.T, alpha=self._scale)
+        total = torch.addmm(output.reshape(-1, output.shape[-1]), low, layer.weight_lora_B.T, alpha=self.scale)
         return total.view(output.shape)
 
     def _around_experts(self, experts: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        if not self._enabled:
+        if not self.enabled:
             return forward(*args, **kwargs)
         stacks = ["gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]
-        with _AdaptingMatmuls(experts, stacks, self._scale):
+        with _AdaptingMatmuls(experts, stacks, self.scale):
             output = forward(*args, **kwargs)
         if stacks:
             raise ModelError(

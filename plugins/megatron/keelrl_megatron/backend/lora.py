@@ -1,7 +1,6 @@
 """LoRA on Megatron's layers, with the adapters that transformers' separate projections would have."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from keelrl import LoraConfig
-from keelrl.toolkit.lora import Dropout, Target, Targets, factor_names
+from keelrl.toolkit.lora import Adapters, Target, Targets, factor_names
 from keelrl.toolkit.modules import shadowing
 from keelrl.toolkit.parallel import sum_gradients, sum_outputs
 from keelrl.toolkit.worker import PackPart
@@ -37,16 +36,15 @@ class _Layer:
         return (up[:, None] * self.owner_of_row.to(up)).flatten(1)
 
 
-class Adapters:
+class StageAdapters(Adapters):
     """Adapts a rank's stages before they are wrapped for data parallelism, and freezes all else."""
 
     def __init__(
         self, stages: Sequence[Any], base: Sequence[Weight], targets: Targets, config: LoraConfig, seed: int
     ) -> None:
-        self.targets, self.config = targets, config
-        self.dropout = Dropout(config.dropout, seed)
+        super().__init__(targets, config, seed)
         self.weights: list[Weight] = []
-        self._scale, self._enabled, self._group = config.alpha / config.rank, True, stages[0].tp_group
+        self._group = stages[0].tp_group
         weight_of = {id(weight.tensor): weight for weight in base}
         for module in [module for stage in stages for module in stage.modules()]:
             for name, parameter in list(module.named_parameters(recurse=False)):
@@ -59,16 +57,8 @@ class Adapters:
             if stage.pre_process:  # Megatron recomputes a layer for the backward pass only if its input has a gradient.
                 stage.embedding.register_forward_hook(_needing_a_gradient)
 
-    @contextmanager
-    def disabled(self) -> Iterator[None]:
-        self._enabled = False
-        try:
-            yield
-        finally:
-            self._enabled = True
-
     def _adapt(self, module: Any, name: str, weight: Weight) -> None:
-        flat, rank = weight.tensor.detach().view(-1), self.config.rank
+        flat, rank = weight.tensor.detach().view(-1), self.rank
         regions = [
             (piece, region)
             for piece in weight.pieces
@@ -129,7 +119,7 @@ class Adapters:
 
     def _after_linear(self, layer: _Layer, by_rows: bool, module: Any, arguments: Any, result: Any) -> Any:
         """Only the product with A crosses between ranks. A factor that each rank uses in part sums its gradient."""
-        if not self._enabled:
+        if not self.enabled:
             return result
         (output, bias), group, down, up = result, self._group_of(module), layer.down, layer.up
         is_expert = getattr(module, "is_expert", False)
@@ -144,15 +134,15 @@ class Adapters:
             low = tensor_parallel.gather_from_sequence_parallel_region(low, group=group)
         elif group.size() > 1 and not is_expert:  # The dispatcher sums the experts' outputs and gradients itself.
             low = sum_outputs(low, group) if by_rows else sum_gradients(low, group)
-        return torch.addmm(output.flatten(0, -2), low, layer.spread(up).T, alpha=self._scale).view_as(output), bias
+        return torch.addmm(output.flatten(0, -2), low, layer.spread(up).T, alpha=self.scale).view_as(output), bias
 
     def _with_merged_gate(self, layer: _Layer, module: Any, name: str, forward: Any, *arguments: Any) -> Any:
         """A shared expert's gate is one row, and no layer of its own."""
-        if not self._enabled:
+        if not self.enabled:
             return forward(*arguments)
         change = layer.up @ layer.down
         change = sum_gradients(change, self._group) if self._group.size() > 1 else change
-        with shadowing([(module, name, module.get_parameter(name).add(change, alpha=self._scale))]):
+        with shadowing([(module, name, module.get_parameter(name).add(change, alpha=self.scale))]):
             return forward(*arguments)
 
 

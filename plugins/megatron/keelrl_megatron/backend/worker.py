@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import attrs
@@ -27,7 +27,7 @@ from keelrl_megatron import compat
 from keelrl_megatron.backend import groups, settings
 from keelrl_megatron.backend.decoding import NextLogits
 from keelrl_megatron.backend.footprint import footprint
-from keelrl_megatron.backend.lora import Adapters
+from keelrl_megatron.backend.lora import StageAdapters
 from keelrl_megatron.backend.offload import Stash
 from keelrl_megatron.backend.optimizer import Optimizer
 from keelrl_megatron.backend.parameters import map_weights
@@ -47,7 +47,6 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         self._options = self.config.section("megatron", MegatronConfig)
         self._resources = ExitStack()
         self._stashed_model, self._stashed_moments, self._stashed_gradients = Stash(), Stash(), Stash(keep_values=False)
-        self._adapters: Adapters | None = None
         self._steps = 0
 
     def footprint(self, sizes: ModelSizes) -> Footprint:
@@ -63,7 +62,7 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
             replica=parallel_state.get_data_parallel_rank(),
             reports=last_stage.post_process and last_stage.tp_group.rank() == last_stage.cp_group.rank() == 0,
             pass_multiple=self.config.parallel.pipeline if len(self._stages) > 1 else 1,
-            frozen_weights=self._adapters is not None,
+            frozen_weights=self.lora_adapters is not None,
         )
 
     def _build_model(self, model_config: Any) -> None:
@@ -106,8 +105,8 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
     def _adapt(self, config: LoraConfig) -> None:
         targets = lora.Targets.choose(meta_model(self.setup.pretrained), config, warn=self.rank == 0)
         base = [attrs.evolve(weight, frozen=True) for weight in self._weights]
-        self._adapters = Adapters(self._stages, base, targets, config, self.config.seed)
-        self._weights = base + self._adapters.weights
+        self.lora_adapters = adapters = StageAdapters(self._stages, base, targets, config, self.config.seed)
+        self._weights = base + adapters.weights
 
     def modules(self) -> Sequence[nn.Module]:
         return list(self._stages)
@@ -123,7 +122,7 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         if pass_options.backward:
             self._stashed_gradients.restore()
             self._choose_recomputing(packs)
-        dropout = self._adapters and self._adapters.dropout
+        dropout = self.lora_adapters and self.lora_adapters.dropout
         with dropout.during(self._steps) if dropout and pass_options.backward else nullcontext():
             if packs:
                 self._pipeline.run(packs, pass_options, loss_for)
@@ -141,18 +140,8 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
                 yield from weight.shards(weight.tensor)
 
     def export_shards(self) -> Iterator[Shard]:
-        exact = self._adapters is None or self.dtype == torch.float32
+        exact = self.lora_adapters is None or self.dtype == torch.float32
         return self._merged_shards(None if exact else self.setup.pretrained.reader("model"))
-
-    def keep_reference(self) -> None:
-        if self._adapters is None or self.setup.pretrained.adapter:
-            super().keep_reference()
-
-    def reference_shards(self) -> Iterator[Shard]:
-        return (shard for shard in self.weight_shards() if not shard.frozen)
-
-    def reference_weights(self) -> AbstractContextManager[object]:
-        return self._adapters.disabled() if self._adapters and self._reference is None else super().reference_weights()
 
     def weights_written(self) -> None:
         self._optimizer.copy_masters_to_model()
@@ -193,10 +182,10 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         return self._merged_shards(None)
 
     def _merged_shards(self, read_original: Callable[[Sequence[Shard]], None] | None) -> Iterator[Shard]:
-        if (adapters := self._adapters) is None:
+        if (adapters := self.lora_adapters) is None:
             return self.weight_shards()
         base = (shard for shard in self.weight_shards() if shard.frozen)
-        return lora.merged(base, self.reference_shards(), adapters.targets, adapters.config, read_original)
+        return adapters.merged(base, self.reference_shards(), read_original)
 
     def _choose_recomputing(self, packs: Sequence[Pack]) -> None:
         if self.memory is not None:

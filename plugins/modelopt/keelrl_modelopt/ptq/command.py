@@ -54,6 +54,8 @@ def quantize(
     from keelrl_modelopt.ptq.post_training import Job
 
     pretrained = Pretrained.open(PolicyConfig(model, trust_remote_code=trust_remote_code))
+    if pretrained.adapter:
+        raise ConfigError(f"{model} is a LoRA adapter. Quantize a merged export, such as its run's final/.")
     trained = not (formats or bits or block_size) and (pretrained.folder() / FILE_NAME).is_file()
     held_out = held_out or (data if trained else None)
     job = Job(pretrained=pretrained, config=config, held_out=held_out, held_out_size=held_out_size, trained=trained)

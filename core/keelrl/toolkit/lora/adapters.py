@@ -1,0 +1,73 @@
+"""One rank's adapters: what they are on any backend."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import attrs
+import torch
+from torch import Tensor
+
+from keelrl.config import LoraConfig
+from keelrl.layout import Box
+from keelrl.toolkit.lora.dropout import Dropout
+from keelrl.toolkit.lora.factors import factor_names
+from keelrl.toolkit.lora.targets import Targets
+from keelrl.toolkit.parallel.shards import Shard
+
+
+class Adapters:
+    """A backend's subclass adds `scale * B @ A @ dropout(x)` to the output of each target, while `enabled`."""
+
+    def __init__(self, targets: Targets, config: LoraConfig, seed: int) -> None:
+        self.targets, self.rank, self.scale = targets, config.rank, config.alpha / config.rank
+        self.dropout = Dropout(config.dropout, seed)
+        self.enabled = True
+
+    @contextmanager
+    def disabled(self) -> Iterator[None]:
+        self.enabled = False
+        try:
+            yield
+        finally:
+            self.enabled = True
+
+    def merged(
+        self,
+        base: Iterable[Shard],
+        factors: Iterable[Shard],
+        read_original: Callable[[Sequence[Shard]], None] | None = None,
+    ) -> Iterator[Shard]:
+        """Yield the base with the adapters added, as float32 copies made one at a time, so that it never drifts.
+
+        `factors` must cover the rows and columns of `base`. Given `read_original`, which fills shards from the model's
+        files, a base that is held in the compute type gets back the digits that it lost.
+        """
+        held = defaultdict(list)
+        for factor in factors:
+            held[factor.name].append(factor)
+        for shard in base:
+            if read_original and shard.data.dtype == torch.bfloat16 and not shard.is_buffer:
+                shard = _unrounded(shard, read_original)
+            if any(self.targets.regions(shard)):
+                shard = attrs.evolve(shard, data=shard.data.to(torch.float32, copy=True))
+            for _, adapter, rows, columns, values in self.targets.regions(shard):
+                down, up = factor_names(adapter)
+                left = _values(held[up], Box((rows.start, 0), (len(rows), self.rank)))
+                right = _values(held[down], Box((0, columns.start), (self.rank, len(columns))))
+                values.addmm_(left.to(values), right.to(values), alpha=self.scale)
+            yield shard
+
+
+def _unrounded(shard: Shard, read_original: Callable[[Sequence[Shard]], None]) -> Shard:
+    """Work in host memory, since the device may have no room for an embedding in float32."""
+    live = shard.data.cpu()
+    original = attrs.evolve(shard, data=torch.empty_like(live, dtype=torch.float32))
+    read_original([original])
+    # If the files no longer round to the live weights, as after a checkpoint of another base, those were trained on.
+    return original if torch.equal(original.data.to(live.dtype), live) else attrs.evolve(shard, data=live.float())
+
+
+def _values(shards: Sequence[Shard], box: Box) -> Tensor:
+    shard = next(each for each in shards if each.box.overlap(box) == box)
+    return shard.data[box.slices(within=shard.box)]
