@@ -18,7 +18,7 @@ TOOLS := build import-linter mypy openai-agents peft psutil pytest pytest-timeou
 	reasoning-gym ruff tensorboard trl types-psutil types-PyYAML wandb
 
 .PHONY: demo install lint test test-fast acceptance test-megatron-newest check-install check-resolve \
-	constraints-gpu bench gpu-check docs
+	constraints-gpu bench gpu-check docs models
 
 demo: $(VENV)/demo $(VENV)/model
 	$(BIN)/keelrl train examples/quickstart.yaml output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
@@ -63,6 +63,9 @@ gpu-check:
 docs: $(VENV)/everything
 	$(BIN)/python scripts/config_reference.py > docs/configuration.md
 	$(BIN)/python scripts/api_reference.py > docs/api.md
+
+models: $(VENV)/everything
+	$(OFFLINE) python scripts/models.py $(ARGS)
 
 # Each file below marks a finished stage of the environment.
 

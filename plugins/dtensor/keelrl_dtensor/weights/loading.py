@@ -65,8 +65,7 @@ def reader(
     return fill
 
 
-def _load_whole(pretrained: Pretrained) -> nn.Module:
-    model: nn.Module
+def _load_whole(pretrained: Pretrained) -> Any:
     model, found = auto_class(pretrained).from_pretrained(
         pretrained.name,
         config=copy.deepcopy(pretrained.hf_config),
