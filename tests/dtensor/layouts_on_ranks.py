@@ -7,6 +7,7 @@ import keelrl
 from keelrl.testing import check_policy, tiny_model
 from keelrl.testing.batches import MixedLoss, branching_batch
 from tests.dtensor.rope_checks import STRETCHING, check_stretching_rope
+from tests.integration.refit_support import check_a_small_cache_changes_no_token
 from tests.lora.checks import check_lora
 
 TIED = {"tie_word_embeddings": True}
@@ -61,6 +62,7 @@ def test_samples_and_scales_do_not_depend_on_the_layout(layout, cluster, shared_
                 data.slice(0, 1), max_new_tokens=3
             )  # Some ranks decode nothing, and then all train.
             policy.train(data, MixedLoss())
+            check_a_small_cache_changes_no_token(policy)
             together = policy.generate(data, max_new_tokens=20)
             results.append(
                 (alone["output_ids"].tolist(), together["output_ids"].tolist(), policy.calibrate_kv_scales(data))

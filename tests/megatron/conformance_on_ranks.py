@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 import keelrl
 from keelrl.testing import check_policy, tiny_model
+from tests.integration.refit_support import check_a_small_cache_changes_no_token
 
 MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "gpt_oss", "deepseek_v3")
 # Each layout, with the family that runs it on every change. The other families do under `acceptance`.
@@ -41,6 +42,15 @@ def check(family, keys, cluster, folder):
 @pytest.mark.parametrize(("family", "keys"), CASES)
 def test_a_layout_conforms(family, keys, cluster, shared_path):
     check(family, keys, cluster, shared_path)
+
+
+@pytest.mark.parametrize("parallel", [{"pipeline": 2}, {"expert": 2}])
+def test_ranks_share_one_schedule_in_a_small_cache(parallel, cluster, shared_path):
+    if dist.get_rank() == 0:
+        tiny_model("qwen3_moe", shared_path)
+    dist.barrier()
+    with keelrl.load_backend("megatron").from_pretrained(shared_path, cluster, parallel=parallel) as policy:
+        check_a_small_cache_changes_no_token(policy)
 
 
 def test_bfloat16_with_split_master_weights_conforms(cluster, shared_path):
