@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from benchmarks.speed.isolation import measure
+from benchmarks.speed.rollout import at_first_release
 from benchmarks.speed.workloads import WORKLOADS, rows_of
 
 HEADLINES = ("zero-shot", "few-shot")
@@ -36,7 +37,23 @@ def pair(function: str, baseline: tuple, ours: tuple, target: float, scale: floa
     return sides | {"ratio": scale * sides["baseline"]["seconds"] / sides["keelrl"]["seconds"], "target": target}
 
 
+def rollout(gsm8k: str | None) -> dict:
+    """vLLM would take many minutes. It is stopped early, and set against keelrl's time for as many tokens."""
+    ours, released = measure("rollout:submitted", None, gsm8k), at_first_release(gsm8k)
+    vllm = measure("rollout:submitted", "vllm", gsm8k, ours["seconds"] / 5)
+    vllm["tokens"] = len(vllm.pop("token_seconds"))
+    as_far = ours | {"seconds": ours.pop("token_seconds")[vllm["tokens"] - 1]}
+    variants = {
+        "vLLM": {"baseline": vllm, "keelrl": as_far, "ratio": vllm["seconds"] / as_far["seconds"], "target": 1},
+        "zero-shot batch": {"ratio": released["zero_shot_seconds"] / ours["zero_shot_seconds"], "target": 1},
+    }
+    ratio = released["seconds"] / ours["seconds"]
+    return {"baseline": released, "keelrl": ours, "ratio": ratio, "target": 1.5, "variants": variants}
+
+
 def run_case(name: str, gsm8k: str | None) -> dict:
+    if name == "rollout":
+        return rollout(gsm8k)
     if name == "sampler":
         return pair("parts:sampler", ("vllm", gsm8k), ("hf", gsm8k), target=1)
     if name == "megatron":
@@ -65,7 +82,7 @@ def table_row(name: str, result: dict) -> str:
 
 
 def main() -> None:
-    cases = [*WORKLOADS, "sampler", "megatron", "tenfold", "overhead", "planning"]
+    cases = [*WORKLOADS, "sampler", "rollout", "megatron", "tenfold", "overhead", "planning"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=cases, help=f"any of {', '.join(cases)}; by default all")
     parser.add_argument("--gsm8k", help="GSM8K's train.jsonl; by default, made-up problems of about its lengths")
