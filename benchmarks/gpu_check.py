@@ -21,6 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PLUGINS = {
     "dtensor": (),
+    "simulate": (),
     "flops_qwen": (),
     "flops_llama": (),
     "checkpoint_ipc": (),
@@ -62,7 +63,7 @@ def timed(check: Callable[..., dict | None], *arguments: object) -> dict:
 
 
 def checks(device: str, architectures: Sequence[str]) -> Iterator[tuple[str, Callable[[Path], dict | None]]]:
-    from benchmarks import gpu_cases, gpu_ipc
+    from benchmarks import gpu_cases, gpu_estimate, gpu_ipc
 
     for architecture in architectures:
         for precision in ("float32", "bfloat16"):
@@ -73,8 +74,10 @@ def checks(device: str, architectures: Sequence[str]) -> Iterator[tuple[str, Cal
     if device == "cuda":
         yield "offload frees the device", gpu_cases.offload
         yield "step", partial(gpu_cases.step_beside_transformers, QWEN3_600M, prompt=512, response=128, groups=8)
+        yield "estimate", partial(gpu_estimate.matches_the_count, QWEN3_600M, rows=64, prompt=1024, response=512)
     else:
         yield "step", partial(gpu_cases.step_beside_transformers, {}, prompt=16, response=4, groups=2)
+        yield "estimate", partial(gpu_estimate.matches_the_count, {}, rows=8, prompt=16, response=8)
 
 
 def checks_across_gpus(gpus: int, with_ray: bool) -> Iterator[tuple[str, Callable[[Path], dict | None]]]:

@@ -12,6 +12,7 @@ from keelrl.toolkit.attention import varlen
 from keelrl_dtensor.weights.optimizer import Optimizer
 from keelrl_simulate import DeviceError, simulated_gpu
 from tests.integration.refit_support import TRAINING, check_follows_training
+from tests.ranks import pytest_on_ranks
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def test_other_kinds_of_layer_conform(gpu, tiny, tmp_path, backend, architecture
         assert 0 < policy.train(branching_batch(101), MixedLoss())["grad_norm"] < torch.inf
 
 
-@pytest.mark.parametrize("backend", ["dtensor"])
+@pytest.mark.parametrize("backend", ["dtensor", pytest.param("megatron", marks=pytest.mark.slow)])
 def test_offloading_empties_the_device(gpu, tiny, backend):
     with keelrl.load_backend(backend).from_pretrained(tiny("qwen3", hidden_size=256)) as policy:
         policy.train(branching_batch(101), MixedLoss())
@@ -61,6 +62,12 @@ def test_a_refit_brings_each_steps_weights(gpu, tiny, transport):
     keys = {"precision": "float32", "generation": {"backend": "hf", "refit_transport": transport}, **TRAINING}
     with keelrl.load_backend("dtensor").from_pretrained(tiny("llama"), **keys) as policy:
         check_follows_training(policy, Oracle(policy.config))
+
+
+@pytest.mark.acceptance
+def test_layouts_on_two_ranks(monkeypatch):
+    monkeypatch.setenv("KEELRL_DEVICE", "simulated")
+    pytest_on_ranks(2, "tests/simulate/on_ranks.py")
 
 
 def host_tensor_in_the_loss(monkeypatch):

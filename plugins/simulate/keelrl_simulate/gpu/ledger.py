@@ -7,7 +7,7 @@ from collections import Counter
 import attrs
 from torch import UntypedStorage
 
-_GRAIN = 512  # CUDA's allocator rounds every request up to this.
+GRAIN = 512  # CUDA's allocator rounds every request up to this.
 
 
 @attrs.define(eq=False)
@@ -31,7 +31,7 @@ class Ledger:
 
     def track(self, storage: UntypedStorage) -> None:
         """Note a storage that may be new, or of a new size."""
-        key, size = storage._cdata, -(-storage.nbytes() // _GRAIN) * _GRAIN
+        key, size = storage._cdata, -(-storage.nbytes() // GRAIN) * GRAIN
         with self._lock:
             before = self._live.get(key)
             if before is None:
@@ -65,7 +65,7 @@ class Ledger:
             for allocation in [*self._live.values(), *self._freed_since_peak]:
                 if allocation.number <= self._count_at_peak:
                     sizes[allocation.label or otherwise] += allocation.size
-        return sizes
+        return +sizes
 
     def _forget(self, key: int) -> None:
         with self._lock:

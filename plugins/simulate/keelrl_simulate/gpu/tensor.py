@@ -34,13 +34,8 @@ class SimTensor(Tensor):
             return NotImplemented
         return run(op, *args, **kwargs or {})
 
-    @property
-    def is_cuda(self) -> bool:  # type: ignore[override]
-        """Only Python code sees this, and takes its branch for a GPU."""
-        return not self.is_cpu
-
     def numpy(self, *, force: bool = False) -> Any:
-        if self.is_cuda and not force:
+        if not (self.is_cpu or force):
             raise rules.DeviceError("A device tensor cannot become a numpy array. Copy it to the host first.")
         return self._values().numpy()
 
@@ -68,7 +63,7 @@ class SimTensor(Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _uploaded, (self._values(), self.is_cuda)
+        return _uploaded, (self._values(), not self.is_cpu)
 
     def _values(self) -> Tensor:
         return torch.ones(self.shape, dtype=self.dtype).copy_(self.detach())
@@ -104,6 +99,13 @@ def label(tensor: Tensor, text: str) -> None:
     tensor = getattr(tensor, "_local_tensor", tensor)  # A DTensor's.
     if isinstance(tensor, SimTensor):
         state.current.ledger.label(tensor.plain.untyped_storage(), text)
+
+
+def reserve(size: int, purpose: str) -> Tensor:
+    """Take `size` bytes of the device, in place of something that does not run here."""
+    tensor = allocate(torch.empty(max(size, 0), dtype=torch.uint8, device="meta"), DEVICE)
+    label(tensor, purpose)
+    return tensor
 
 
 def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:

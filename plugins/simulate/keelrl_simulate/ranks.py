@@ -1,0 +1,45 @@
+"""Run the first rank of a job on several GPUs, as if the others were there."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import Context
+from typing import Any
+
+import torch.distributed as dist
+
+from keelrl import Cluster, ConfigError, LocalCluster
+
+
+class FirstRank(LocalCluster):
+    """Its one worker takes its place in a group of `size`. To the driver, that worker's replica is the only one."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size = size
+
+    def world_size(self) -> int:
+        return self._size
+
+    def bundles(self, workers_per_node: int | Sequence[int] | None = None, group_size: int = 1) -> list[int]:
+        return list(range(self._size))
+
+    def start_workers(self, make_worker: Callable[[], object], **options: Any) -> Any:
+        # In a fresh context the worker does not hear from `LocalCluster` that it is alone.
+        return super().start_workers(lambda: Context().run(make_worker), **options)
+
+
+@contextmanager
+def first_rank_of(size: int) -> Iterator[Cluster]:
+    """Yield a cluster of `size` whose collectives move nothing."""
+    if size == 1:
+        with LocalCluster() as cluster:
+            yield cluster
+        return
+    if dist.is_initialized():
+        raise ConfigError("Several GPUs cannot be simulated in a process that is itself a rank.")
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)  # type: ignore[attr-defined]
+    try:
+        with FirstRank(size) as cluster:
+            yield cluster
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,170 @@
+"""Run as much of one step as reaches each phase's peak, on the simulated GPU."""
+
+import gc
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from keelrl import BatchedDataDict, ConfigError, Policy
+from keelrl.toolkit.memory import DoesNotFit, MemoryPlan
+from keelrl_simulate.decoding import COUNTED_STEPS, DecodingWatch, Enough
+from keelrl_simulate.gpu.accelerator import simulated_gpu
+from keelrl_simulate.gpu.ledger import GRAIN
+from keelrl_simulate.gpu.state import GpuState
+from keelrl_simulate.gpu.tensor import reserve
+from keelrl_simulate.job import Job
+from keelrl_simulate.observed import Observer
+from keelrl_simulate.ranks import first_rank_of
+from keelrl_simulate.report import Report
+
+_PLANNED_TOKENS = 1 << 20
+"""Rows beyond this many tokens would only make more micro-batches of the same sizes."""
+
+
+def plan_of(job: Job) -> MemoryPlan | None:
+    """Return the job's memory plan without building the model. Raises `DoesNotFit` as a run would."""
+    observer = Observer(plan_only=True)
+    with simulated_gpu(job.memory, shapes_only=True), first_rank_of(job.gpus) as cluster, suppress(Enough):
+        observer.start_policy(job, cluster)
+    plan: MemoryPlan | None = observer.worker.memory
+    return plan
+
+
+def rehearse(job: Job) -> Report:
+    with simulated_gpu(job.memory, shapes_only=True, overcommit=True) as gpu, first_rank_of(job.gpus) as cluster:
+        rehearsal, refusal = Rehearsal(job, gpu), None
+        try:
+            with rehearsal.phase("load", "loading"):
+                policy = rehearsal.observer.start_policy(job, cluster)
+            with policy:
+                rehearsal.run(policy)
+        except DoesNotFit as error:
+            refusal = str(error)
+            rehearsal.note_planned_step()
+        return Report(
+            job=job,
+            phases=rehearsal.phases,
+            host_bytes=gpu.host_ledger.peak,
+            operators_per_token=rehearsal.operators_per_token,
+            refusal=refusal,
+        )
+
+
+@attrs.define
+class Rehearsal:
+    job: Job
+    gpu: GpuState
+    observer: Observer = attrs.field(factory=Observer)
+    phases: dict[str, dict[str, int]] = attrs.field(factory=dict)
+    operators_per_token: int | None = None
+
+    def run(self, policy: Policy) -> None:
+        job, plan = self.job, policy.memory_plan
+        self.gpu.ledger.label_the_rest("weights")
+        loss = _Loss(job.entropy)
+        # Every step but a run's first finds the optimizer's state and the reference in place.
+        policy.train(self._rows(policy, 1, length=2), loss)
+        if job.reference:
+            with suppress(Enough):
+                policy.get_scored_logprobs(self._rows(policy, 1, length=2), reference=True)
+            self.gpu.ledger.label_the_rest("reference")
+
+        shares_gpus = job.config.generation.backend is not None and not job.own_generator_gpus
+        held = []
+        if job.config.generation.backend is None and job.samples:
+            self._sample(policy)
+        elif plan and shares_gpus and job.config.generation.concurrent:
+            held.append(reserve(plan.generator_bytes, "the generator's share"))
+        elif plan and shares_gpus:
+            self._take_turns(policy, plan)
+
+        batch = self._rows(policy, self._rows_to_train(), job.length)
+        with self.phase("score", "activations"), suppress(Enough):
+            policy.get_scored_logprobs(batch, reference=job.reference)
+        with self.phase("train", "activations"):
+            policy.train(batch, loss, gbs=batch.size)
+
+    @contextmanager
+    def phase(self, name: str, unlabelled: str) -> Iterator[None]:
+        gc.collect()
+        self.gpu.reset()
+        yield
+        self.observer.label_weights()
+        self.phases[name] = dict(self.gpu.ledger.peak_by_label(unlabelled).most_common())
+
+    def note_planned_step(self) -> None:
+        """A job that was refused never trained, so its plan must say what a step holds."""
+        if footprint := self.observer.footprint:
+            parts = {
+                "weights": footprint.weights,
+                "gradients": footprint.gradients,
+                "optimizer state": footprint.moments,
+            }
+            if self.job.samples and self.job.config.generation.backend is None:
+                self.phases["sample"] = {"weights": footprint.weights, "the sampler's copy": footprint.sampler_weights}
+            self.phases["train"] = parts
+
+    def _sample(self, policy: Policy) -> None:
+        job = self.job
+        prompts = self._rows(policy, math.ceil(job.rows / job.replicas), job.prompt_tokens)
+        with self.phase("sample", "activations"):
+            self._decode(policy, prompts, job.new_tokens)
+        if self.operators_per_token is None:  # The responses were too short to tell.
+            self._decode(policy, self._rows(policy, 1, 2), 2 * COUNTED_STEPS)
+
+    def _decode(self, policy: Policy, prompts: BatchedDataDict[Any], new_tokens: int) -> None:
+        watch = self.observer.watch = DecodingWatch(new_tokens)
+        try:
+            policy.generate(prompts, max_new_tokens=new_tokens, min_new_tokens=0, stop_token_ids=[], stop_strings=[])
+            watch.label_cache()
+        except Enough:
+            self.operators_per_token = watch.operators_per_token
+        except ConfigError as error:  # One row is more than the whole cache holds.
+            raise DoesNotFit(str(error)) from error
+        policy.finish_generation()
+
+    def _take_turns(self, policy: Policy, plan: MemoryPlan) -> None:
+        """A separate generator does not run here. What the plan gives it is reserved in its place."""
+        policy.offload_before_refit()
+        with self.phase("refit", "activations"):
+            buckets = 4 * self.job.config.generation.refit.bucket_size  # Two at each end.
+            held = [reserve(plan.generator_weights, "the generator's weights"), reserve(buckets, "buckets")]
+        held.clear()
+        policy.offload_after_refit()
+        with self.phase("sample", "activations"):
+            held.append(reserve(plan.generator_bytes - self.gpu.ledger.allocated - GRAIN, "the generator's share"))
+
+    def _rows_to_train(self) -> int:
+        """Return a replica's rows of an optimizer step, less those groups that would only repeat its micro-batches."""
+        job = self.job
+        rows = math.ceil(min(job.rows, job.config.train_global_batch_size or job.rows) / job.replicas)
+        tokens = max(_PLANNED_TOKENS, 16 * (job.config.max_tokens_per_micro_batch or 0))
+        groups = math.ceil(tokens / (job.prompt_tokens + job.group * job.new_tokens))
+        return min(rows + (job.paired and rows % 2), groups * job.group)
+
+    def _rows(self, policy: Policy, count: int, length: int) -> BatchedDataDict[Any]:
+        job, generator = self.job, torch.Generator().manual_seed(0)
+        ids = torch.randint(policy.pretrained.vocab_size, (count, length), generator=generator)
+        groups, prompt = torch.arange(count) // job.group, min(job.prompt_tokens, length)
+        ids[:, :prompt] = ids[groups * job.group, :prompt]
+        rows: BatchedDataDict[Any] = BatchedDataDict(input_ids=ids, input_lengths=torch.full((count,), length))
+        rows["token_mask"] = (torch.arange(length) >= min(prompt, length - 1)).float().repeat(count, 1)
+        if job.paired:
+            rows["unit_id"] = groups
+        return rows
+
+
+@attrs.frozen
+class _Loss:
+    """Any loss's own tensors are one number a token, which is nothing beside the model's."""
+
+    needs_entropy: bool
+
+    def __call__(self, logprobs: Tensor, data: Any, _rows: Tensor, tokens: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        gains = logprobs + data["entropy"] if self.needs_entropy else logprobs
+        return -(gains * data["token_mask"]).sum() / tokens, {}
