@@ -107,6 +107,26 @@ def test_a_mistake_is_named(settings, keys, error, message):
         train(settings(**keys))
 
 
+@pytest.mark.acceptance
+def test_on_two_ranks_a_loss_gives_the_same_weights_and_its_error_loses_no_step(settings, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def loss(logprobs, data, rows, tokens):\n"
+        "    assert data['rewards'].max() < 9\n"
+        "    return -(logprobs * data['rewards'][:, None]).sum() / tokens, {'rows': len(logprobs)}\n"
+    )
+
+    def reward(completions, trainer_state):
+        return [10 * trainer_state.global_step * (row == 0) + one for row, one in enumerate(digits(completions))]
+
+    keys = {"loss": f"{tmp_path}/mine.py:loss", "reward": reward, "reward_style": "trl", "policy": PLAIN_STEP}
+    with pytest.raises(DataError, match=r"loss raised AssertionError.*mine.py:2"):
+        train(settings(cluster={"bundle_ct_per_node_list": [2]}, **keys))
+    saved, alone = train(settings(steps=1, **keys)), train(settings("alone", steps=1, **keys))
+    assert saved.metrics[0]["rows"] == 16
+    assert (saved.output_dir / "checkpoints/step-000001/train.json").is_file()
+    torch.testing.assert_close(weights(saved.model_dir), weights(alone.model_dir), atol=1e-5, rtol=0)
+
+
 class Counter:
     def __init__(self, fail_at=None):
         self.fail_at, self.events = fail_at, []

@@ -5,12 +5,14 @@ import os
 import re
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
+import keelrl
 from keelrl import ConfigError, DataError
 from keelrl_train import Feedback, Interrupted, train
 from tests.train.support import digits, read_jsonl, same_weights, without_times, write_jsonl
@@ -152,6 +154,46 @@ def test_an_error_while_sampling_ahead_loses_no_step_and_no_prompt(settings):
     assert resumed == unbroken
 
 
+@pytest.mark.usefixtures("no_grace")
+def test_sigterm_breaks_off_sampling(settings, monkeypatch):
+    real, calls = keelrl.Policy.generate, []
+
+    def slow_in_step_2(*arguments, **keywords):
+        calls.append(None)
+        if len(calls) == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+            for _ in range(2000):
+                real(*arguments, **keywords)
+            pytest.fail("Sampling went on.")
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(keelrl.Policy, "generate", slow_in_step_2)
+    with pytest.raises(Interrupted, match="after step 1"):
+        train(settings())
+    assert_goes_on_as_if_unbroken(settings)
+
+
+@pytest.mark.acceptance
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("no_grace")
+def test_sigterm_breaks_off_sampling_on_ray(settings, monkeypatch):
+    real, calls = keelrl.Policy.generate, []
+
+    def endless_in_step_2(*arguments, **keywords):
+        calls.append(None)
+        if len(calls) == 2:
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+            while True:
+                real(*arguments, min_new_tokens=240, max_new_tokens=240, **keywords)
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(keelrl.Policy, "generate", endless_in_step_2)
+    with pytest.raises(Interrupted, match="after step 1"):
+        train(settings(cluster={"bundle_ct_per_node_list": [1]}))
+    assert saved(settings) == [1]
+    assert same_weights(train(settings()).model_dir, train(settings("unbroken")).model_dir)
+
+
 def by_answer(completions, answer):
     return [score / float(wanted) for score, wanted in zip(digits(completions), answer, strict=True)]
 
@@ -169,6 +211,8 @@ def test_a_run_that_a_row_stopped_goes_on_once_rows_are_mended(settings, rows_wi
     keys = {"steps": 4, "reward": by_answer}
     with pytest.raises(DataError, match="could not convert"):
         train(settings(data=rows_with({9: "one", 14: "two"}), **keys))
+    with pytest.raises(ConfigError, match=r"data.train was .* data.accept_changes"):
+        train(settings(data=rows_with({3: "5"}), **keys))  # That row has been learned from.
     with pytest.raises(ConfigError, match="shuffled anew"):
         train(settings(data=rows_with({}, count=15), **keys))
     assert_goes_on_as_if_unbroken(settings, data=rows_with({14: "2"}), **keys)

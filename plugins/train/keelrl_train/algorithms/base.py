@@ -14,6 +14,7 @@ import torch
 from keelrl import BatchedDataDict, ConfigError, DataError, KeelError, LossFunction, ModelError, Policy
 from keelrl.data import pad_rows
 from keelrl.toolkit.hf import Pretrained
+from keelrl_train.algorithms.joints import loss_metrics
 from keelrl_train.config.sections import TrainConfig
 from keelrl_train.data.dataset import Examples, Split, open_splits
 from keelrl_train.data.rendering import Renderer, Tokens
@@ -230,7 +231,7 @@ def update(
             metrics[name] = value.item() if isinstance(value, torch.Tensor) else value
     shares: defaultdict[str, list[float]] = defaultdict(list)
     for result in results:
-        for name, values in result["all_mb_metrics"].items():
+        for name, values in loss_metrics(result).items():
             shares[name] += values
     return metrics, {name: math.fsum(values) for name, values in shares.items()}
 

@@ -66,7 +66,7 @@ class Grpo(Algorithm):
         self.options = options
         self.loss: LossFunction = GrpoLoss(options, config.policy.generation.max_new_tokens)
         if config.loss is not None:
-            self.loss = UserLoss(config.loss)
+            self.loss = UserLoss(config)
         self.user_advantage = None if config.advantage is None else UserAdvantage(config.advantage)
         self.needs_reference |= options.kl_coef > 0 or getattr(self.loss, "needs_reference", False)
         rows = config.prompts_per_step * config.samples_per_prompt

@@ -9,25 +9,35 @@ import torch
 from torch import Tensor
 
 from keelrl import BatchedDataDict, ConfigError, DataError
+from keelrl_train.config.sections import TrainConfig
 from keelrl_train.user_code import as_number, blamed, call_user_code, load_callable
 
 _LOSS_ATTRIBUTES = ("needs_entropy", "needs_reference", "temperature", "active_rows")
+_ERROR = "keelrl_error"
 _ADVANTAGE_KEYWORDS = ("reward_terms", "episodes", "token_mask")
 
 
 class UserLoss:
     """The `LossFunction` that the key `loss` names. It runs on the workers."""
 
-    def __init__(self, spec: Any, temperature: float | None = None) -> None:
-        self.function, self.temperature = _load(spec, "loss"), temperature
+    def __init__(self, config: TrainConfig, temperature: float | None = None) -> None:
+        self.function, self.temperature = _load(config.loss, "loss"), temperature
+        self._is_remote = config.cluster is not None
         vars(self).update(
             {name: getattr(self.function, name) for name in _LOSS_ATTRIBUTES if hasattr(self.function, name)}
         )
         _require_arguments(self.function, "loss", "logprobs", "data", "global_valid_seqs", "global_valid_toks")
 
-    def __call__(
-        self, logprobs: Tensor, data: BatchedDataDict[Any], *counts: Tensor
-    ) -> tuple[Tensor, dict[str, float]]:
+    def __call__(self, logprobs: Tensor, data: BatchedDataDict[Any], *counts: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        try:
+            return self._checked(logprobs, data, *counts)
+        except DataError as error:
+            if not self._is_remote:
+                raise
+            # An error would end the workers, and the unsaved steps with them. A gradient of NaN only skips the update.
+            return logprobs.sum() * torch.nan, {_ERROR: str(error)}
+
+    def _checked(self, logprobs: Tensor, data: BatchedDataDict[Any], *counts: Tensor) -> tuple[Tensor, dict[str, Any]]:
         if "advantages" in data:
             data.setdefault("old_logprobs", logprobs.detach())
         with blamed("The loss"):
@@ -37,6 +47,14 @@ class UserLoss:
         if logprobs.requires_grad and not getattr(result[0], "requires_grad", True):
             raise DataError("The loss has no gradient, so it would teach nothing. Compute it from `logprobs`.")
         return result[0], {name: as_number(value, f"The loss's metric {name!r}") for name, value in result[1].items()}
+
+
+def loss_metrics(result: Mapping[str, Any]) -> Mapping[str, list[float]]:
+    """Return the metrics of each micro-batch of a call to `train`, or raise what the user's loss raised there."""
+    metrics: Mapping[str, list[Any]] = result["all_mb_metrics"]
+    if _ERROR in metrics:
+        raise DataError(metrics[_ERROR][0])
+    return metrics
 
 
 class UserAdvantage:

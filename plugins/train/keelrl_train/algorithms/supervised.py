@@ -19,7 +19,7 @@ from keelrl_train.algorithms.base import (
     update,
     with_loss_metrics,
 )
-from keelrl_train.algorithms.joints import UserLoss
+from keelrl_train.algorithms.joints import UserLoss, loss_metrics
 from keelrl_train.algorithms.losses import DpoLoss, SftLoss
 from keelrl_train.data.dataset import Examples, Row, Split, require_length
 from keelrl_train.data.layouts import Layout, pair_layout, sft_layout
@@ -47,7 +47,7 @@ class Supervised(Algorithm):
         super().__init__(inputs)
         self.renderer = inputs.renderer
         if self.config.loss is not None:
-            self.loss = UserLoss(self.config.loss, temperature=1.0)
+            self.loss = UserLoss(self.config, temperature=1.0)
             self.needs_reference |= getattr(self.loss, "needs_reference", False)
         self.updates_per_step = self.optimizer_steps_for(self.config.prompts_per_step * len(self.row_names))
         self.examples = self._examples(inputs.train)
@@ -127,7 +127,7 @@ class Supervised(Algorithm):
             STOP.check()
             batch = self._full_batch(policy, examples, Stopwatch())
             result, weight = policy.train(batch, self.loss, eval_mode=True, gbs=batch.size), self.weight(batch)
-            means = {**result["all_mb_metrics"], "loss": result["loss"].tolist()}
+            means = {**loss_metrics(result), "loss": result["loss"].tolist()}
             totals.update({name: weight * sum(shares) for name, shares in means.items()})
             totals.update({_WEIGHT: weight, _EXAMPLES: len(examples)})
         return totals
