@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from keelrl.refit.endpoint import Failure, Receipt
+from keelrl.refit.endpoint import Receipt
 from keelrl.refit.manifest import Holding, KvScales, Manifest, Need, kv_scale_shards
 from keelrl.refit.mixins import ShardSendMixin
 from keelrl.refit.rollout import RolloutWorker
+from keelrl.toolkit.clusters.failures import Failure
 from keelrl.toolkit.parallel.shards import Shard
 from keelrl.toolkit.transport.hosts import machine_id
 
@@ -17,7 +18,10 @@ Result = TypeVar("Result")
 
 
 def survivable(step: Callable[Arguments, Result]) -> Callable[Arguments, Result | Failure]:
-    """Return a step's error in place of raising it. Only for steps that no rank of the same group waits on."""
+    """Return a step's error in place of raising it, which would end the whole group over a fault of a peer's.
+
+    Only for steps that no rank of the same group waits on.
+    """
 
     @functools.wraps(step)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | Failure:

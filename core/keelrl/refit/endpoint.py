@@ -17,24 +17,13 @@ from torch import Tensor
 from keelrl import device, discovery
 from keelrl.checkpoint_engine import CheckpointEngine, DirectEngine
 from keelrl.config import RefitConfig
-from keelrl.errors import KeelError, RefitError, describe
+from keelrl.errors import RefitError
 from keelrl.layout import Box
 from keelrl.refit.plan import Channel
 from keelrl.toolkit.threads import start_thread
 
 PATIENCE = 2
 """A whole transfer may take this many of an engine's timeouts, so that the engine's more exact error comes first."""
-
-
-@attrs.frozen
-class Failure:
-    """An error as a result. A worker that raised it would have its whole group ended, over a fault of a peer's."""
-
-    message: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        return cls(str(error) if isinstance(error, KeelError) else describe(error))
 
 
 @attrs.define

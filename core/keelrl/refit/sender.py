@@ -12,10 +12,11 @@ from torch import Tensor
 from keelrl import device
 from keelrl.checkpoint_engine import CheckpointEngine
 from keelrl.errors import RefitError
-from keelrl.refit.endpoint import Endpoint, Failure, Receipt, Transport, checksum
+from keelrl.refit.endpoint import Endpoint, Receipt, Transport, checksum
 from keelrl.refit.gather import Gatherer
 from keelrl.refit.manifest import Holding
 from keelrl.refit.plan import Channel, SenderPlan, SendTask, shard_key
+from keelrl.toolkit.clusters.failures import Failure
 from keelrl.toolkit.parallel.shards import Shard
 
 

@@ -15,11 +15,12 @@ from keelrl.cluster import Method, WorkerGroup
 from keelrl.config import GenerationConfig
 from keelrl.errors import RefitError, WorkerError
 from keelrl.refit import calls
-from keelrl.refit.endpoint import PATIENCE, Failure, Receipt, Transport
+from keelrl.refit.endpoint import PATIENCE, Receipt, Transport
 from keelrl.refit.manifest import Holding, KvScales, check_kv_scales, kv_scale_shards, manifest_of
 from keelrl.refit.planner import plan_refit
 from keelrl.refit.receiver import Receiver
 from keelrl.refit.sender import Sender
+from keelrl.toolkit.clusters.failures import Failure
 
 GRACE_SECONDS = 5.0
 """How long after its own deadline a worker may take to report, before its group is ended as frozen."""

@@ -1,14 +1,13 @@
 """Which machine this is and how others reach it, found without sending a packet."""
 
 import contextlib
-import fcntl
 import os
 import socket
-import struct
 from pathlib import Path
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
-_GET_INTERFACE_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 def machine_id() -> str:
@@ -26,10 +25,9 @@ def host_address() -> str:
 
 
 def _default_route_address() -> str | None:
-    with contextlib.suppress(OSError), socket.socket() as handle:
-        for route in Path("/proc/net/route").read_text().splitlines()[1:]:
-            interface, destination = route.split()[:2]
+    with contextlib.suppress(OSError):
+        for interface, destination, *_ in map(str.split, Path("/proc/net/route").read_text().splitlines()):
             if destination == "00000000":
-                reply = fcntl.ioctl(handle, _GET_INTERFACE_ADDRESS, struct.pack("256s", interface.encode()))
-                return socket.inet_ntoa(reply[20:24])
+                addresses = psutil.net_if_addrs().get(interface, ())
+                return next((each.address for each in addresses if each.family == socket.AF_INET), None)
     return None
