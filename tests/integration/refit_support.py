@@ -46,8 +46,8 @@ def check_follows_training(policy, oracle, steps=2):
         assert logprob_error(before, oracle.logprobs(as_batch(before))) > 0.01
         before = policy.generate(prompts(), max_new_tokens=4)
         assert logprob_error(before, oracle.logprobs(as_batch(before))) < 1e-4
-        assert logprob_error(before, policy.get_logprobs(as_batch(before))["logprobs"]) < 1e-4
         assert policy.generator.version == policy.weights_version
+        assert logprob_error(before, policy.get_logprobs(as_batch(before))["logprobs"]) < 1e-4
 
 
 def check_submit_equals_generate(policy):

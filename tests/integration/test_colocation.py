@@ -1,6 +1,7 @@
 """A policy and a generator on one simulated GPU, with a look at both after every call of a worker."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -121,6 +122,23 @@ def test_megatron_saves_and_exports_with_the_generator_away(tiny, tmp_path):
             beside.clear()
             write(tmp_path / write.__name__)
             assert set(beside) == {frozenset()}
+
+
+def test_training_pauses_open_requests_rather_than_run_beside_them(tiny):
+    with start(tiny("llama"), max_memory_bytes=1 << 30) as policy:
+        generator, beside, started = policy.generator.workers.worker, [], threading.Event()
+
+        def loss(logprobs, _data, _rows, tokens):
+            beside.append(generator.holds)
+            return -logprobs.sum() / tokens, {}
+
+        keys = {"min_new_tokens": 400, "max_new_tokens": 400, "on_tokens": lambda _: started.set()}
+        request = policy.submit([5, 6, 7], **keys)
+        assert started.wait(60)
+        for _ in range(5):
+            policy.train(prompts((5,)), loss)
+        assert len(request.result(120).token_ids) == 400
+        assert set(beside) == {frozenset()}
 
 
 def test_discarded_weights_come_back_though_the_policy_has_not_changed(tiny):

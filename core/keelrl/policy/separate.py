@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import weakref
 from concurrent.futures import Future
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -54,16 +53,10 @@ class SeparateGenerator:
         self, data: BatchedDataDict[Any], options: GenerationConfig, greedy: bool, allow_stale: bool = False
     ) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate from the policy's weights. With `allow_stale`, any whole version does, and training goes on."""
-        while True:
-            self.prepare(allow_stale)
-            with self.generator.lock:
-                if not self.generator.has_discarded:  # Else another thread has taken the device since.
-                    return self.generator.sample(data, options, greedy)
-
-    def prepare(self, allow_stale: bool) -> None:
-        """Give the generator the device, and the policy's weights unless stale ones will do."""
-        if not self._catch_up(allow_stale):
+        if not self._catch_up(allow_stale) and not self.generator.is_vacated:
             self.turns.to_generator()
+        with self.generator.turn():
+            return self.generator.sample(data, options, greedy)
 
     def submit(self, submission: Submission, on_tokens: OnTokens | None, allow_stale: bool) -> Future[Completion]:
         self._catch_up(allow_stale)
@@ -107,12 +100,8 @@ class SeparateGenerator:
             return behind
 
     def _take_device(self) -> None:
-        # A plan for taking turns has no room for both sides, so the generator then waits for the policy's to end.
-        with self._policy.weights_lock if self._policy.memory_plan else nullcontext():
-            if self.generator.has_discarded:
-                self.refit()
-            else:
-                self.turns.to_generator()
+        if not (self.generator.has_discarded and self._catch_up(allow_stale=False)):
+            self.turns.to_generator()
 
     def _rejoin(self) -> None:
         if self.generator.needs_restart:

@@ -55,8 +55,8 @@ def plan_memory(workers: WorkerGroup, config: PolicyConfig, colocated: bool) -> 
     if None in plans:
         return None
     plan: MemoryPlan = min(plans, key=lambda each: each.capacity.budget)
-    generator = discovery.load_generator(str(config.generation.backend)) if colocated else object
-    if issubclass(generator, RolloutGenerator):
+    generator = discovery.load_generator(str(config.generation.backend)) if colocated else None
+    if generator is not None and issubclass(generator, RolloutGenerator):
         ranks = generator.planned_ranks_per_replica(config)
         plan = attrs.evolve(plan, generator_weights=plan.generator_weights // ranks)
     if config.generation.concurrent or not colocated:  # Else the copy goes whenever the policy is offloaded.

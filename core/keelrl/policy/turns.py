@@ -22,7 +22,7 @@ LOGGER = logging.getLogger("keelrl.refit")
 class Turns:
     """Each side comes to the device by itself when it is called, so a turn begins with the other side leaving.
 
-    Only during a refit are both there, with their weights alone. A side that another thread is using stays.
+    Only during a refit are both there, with their weights alone.
     """
 
     policy: Policy
@@ -30,9 +30,14 @@ class Turns:
     enabled: bool
     """False if the two have devices of their own, or were planned to run at once."""
 
+    @property
+    def _waits(self) -> bool:
+        """A memory plan has no room for both. Without one, as on a CPU, a side that another thread is using stays."""
+        return self.policy.memory_plan is not None
+
     def to_policy(self) -> None:
         generator = self.generator
-        if self.enabled and not generator.needs_restart and generator.lock.acquire(blocking=False):
+        if self.enabled and not generator.needs_restart and generator.lock.acquire(blocking=self._waits):
             try:
                 generator.vacate()
             except WorkerError as error:  # It holds no memory now, and training does not need it.
@@ -41,11 +46,14 @@ class Turns:
                 generator.lock.release()
 
     def to_generator(self) -> None:
-        if self.enabled and self.policy.weights_lock.acquire(blocking=False):
-            try:
-                self.policy.offload_after_refit()
-            finally:
-                self.policy.weights_lock.release()
+        if not (self.enabled and self.policy.weights_lock.acquire(blocking=self._waits)):
+            self.generator.is_vacated = False
+            return
+        try:
+            self.policy.offload_after_refit()
+            self.generator.is_vacated = False
+        finally:
+            self.policy.weights_lock.release()
 
     @contextmanager
     def refitting(self) -> Iterator[None]:

@@ -55,9 +55,10 @@ class RolloutGenerator(GenerationInterface):
         """Whether the workers have died or frozen."""
         self.has_discarded = False
         """Whether the workers dropped their weights in `vacate`."""
-        self.take_device: Callable[[], object] = lambda: None
+        self.take_device: Callable[[], object] | None = None
         """Set by a policy, to make room for a generator that is used after `vacate`, and to refit it if need be."""
-        self._vacated = False
+        self.is_vacated = False
+        """Whether a policy has had the device since `take_device`."""
         self._setup = RolloutSetup(
             config=self.config, pretrained=self.pretrained, tokenizer=self.tokenizer, colocated=colocated
         )
@@ -92,7 +93,7 @@ class RolloutGenerator(GenerationInterface):
     def generate(self, data: Batch, greedy: bool = False, **overrides: Any) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate from the weights of `version`. `overrides` replace keys of the `generation` section."""
         prompts, options = self._requests.batch(data, greedy, overrides)
-        with self._turn():
+        with self.turn():
             return self.sample(prompts, options, greedy)
 
     def submit(
@@ -104,7 +105,7 @@ class RolloutGenerator(GenerationInterface):
     def enqueue(self, submission: Submission, on_tokens: OnTokens | None) -> Future[Completion]:
         """Start on a request that has been checked."""
         self._require_running()
-        return self._sampler.submit(self._turn, partial(self._call_sampler, _advance), submission, on_tokens)
+        return self._sampler.submit(self.turn, partial(self._call_sampler, _advance), submission, on_tokens)
 
     def sample(
         self, prompts: BatchedDataDict[Any], options: GenerationConfig, greedy: bool
@@ -127,7 +128,7 @@ class RolloutGenerator(GenerationInterface):
         with self.lock:
             if any(self._call(_discard, [{}] * self.workers.size)) and self.version is not None:
                 self.version, self.has_discarded = None, True
-            self._vacated = True
+            self.is_vacated = True
             self.finish_generation()
 
     def restart(self) -> None:
@@ -159,16 +160,14 @@ class RolloutGenerator(GenerationInterface):
             raise WorkerError(f"This {self.name} generator has been shut down.")
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def turn(self) -> Iterator[None]:
         """Hold the lock, with the device taken back from a policy."""
         while True:
-            if self._vacated:
-                self.take_device()
             with self.lock:
-                if not self.has_discarded:  # Else another thread has taken the device since.
-                    self._vacated = False
+                if self.take_device is None or not (self.is_vacated or self.has_discarded):
                     yield
                     return
+            self.take_device()  # Outside the lock, which comes after the policy's. Another thread may then undo it.
 
     def _whole_version(self) -> int:
         self._require_running()

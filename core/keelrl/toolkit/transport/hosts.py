@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 LOOPBACK = "127.0.0.1"
+"""Where a rank listens while all its peers are on its machine."""
 
 
 def machine_id() -> str:

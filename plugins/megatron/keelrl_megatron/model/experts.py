@@ -42,7 +42,8 @@ def _is_plain(module: nn.Module) -> bool:
 
 
 def _linear(rows: Tensor, ends: Tensor, layers: Sequence[Any]) -> Tensor:
-    output: Tensor = _GroupedLinear.apply(rows, ends, *(layer.weight for layer in layers))
+    weights = (layer.weight for layer in layers)
+    output: Tensor = _GroupedLinear.apply(rows, ends, *weights)  # type: ignore[no-untyped-call]
     return output
 
 
