@@ -28,6 +28,16 @@ def test_both_backends_take_the_same_steps(settings, algorithm):
     torch.testing.assert_close(weights(first.model_dir), weights(second.model_dir), atol=1e-5, rtol=0)
 
 
+def test_export_dtype_rounds_the_final_model(settings):
+    exact = weights(train(settings("exact", steps=1)).model_dir)
+    rounded = train(settings("rounded", steps=1, export_dtype="bfloat16")).model_dir
+    assert {tensor.dtype for tensor in exact.values()} == {torch.float32}
+    torch.testing.assert_close(
+        weights(rounded), {name: each.bfloat16() for name, each in exact.items()}, atol=0, rtol=0
+    )
+    assert AutoModelForCausalLM.from_pretrained(rounded, dtype="auto").dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("backend", ["dtensor", "megatron"])
 def test_a_lora_run_exports_merged_weights_and_the_adapters_alone(backend, settings, model):
     from peft import PeftModel
@@ -45,6 +55,10 @@ def test_a_lora_run_exports_merged_weights_and_the_adapters_alone(backend, setti
         assert evaluate(trained)["reward"] == result.metrics[-1]["eval_reward"]
 
     adapter = str(result.output_dir / "adapter")
+    given = {"data": settings(data={"eval": 2})["data"], "reward": settings()["reward"]}
+    assert (
+        evaluate(adapter, "policy.generation.max_new_tokens=4", **given)["reward"] == result.metrics[-1]["eval_reward"]
+    )
     onward = settings("onward", backend=backend, steps=1, policy={"model_name": adapter, "optimizer": {"lr": 1e-9}})
     torch.testing.assert_close(load(train(onward).model_dir)(ids).logits, merged, atol=1e-4, rtol=0)
 

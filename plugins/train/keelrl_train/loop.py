@@ -14,6 +14,7 @@ from keelrl_train.config.sections import TrainConfig
 from keelrl_train.run.callbacks import Callbacks, Run, load_callbacks
 from keelrl_train.run.checkpoints import Checkpoints
 from keelrl_train.run.display import Display
+from keelrl_train.run.exports import export, require_export_dtype
 from keelrl_train.run.folder import RunFolder, claim_folder, require_usable
 from keelrl_train.run.journal import Journal
 from keelrl_train.run.monitors import monitors, warn_if_nothing_was_learned
@@ -52,6 +53,7 @@ def prepare(config: TrainConfig) -> Algorithm:
     require_usable(config.output_dir)
     require_plugins(config)
     require_trackers(config.trackers)
+    require_export_dtype(config)
     load_callbacks(config.callbacks)
     return make_algorithm(Inputs.open(config))
 
@@ -142,6 +144,6 @@ def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFo
 
 
 def _export(policy: Policy, config: TrainConfig, folder: RunFolder) -> None:
-    policy.export_hf(folder.final)
+    export(policy, config, folder.final)
     if config.policy.lora is not None:
         policy.save_adapter(folder.path / "adapter")

@@ -308,6 +308,8 @@ class TrainConfig:
     """Steps between checkpoints; the last step is saved too. With None, only a run that is stopped saves one."""
     keep_checkpoints: int = field(default=2, validator=positive)
     """How many of the newest checkpoints stay on disk."""
+    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The type of the weights in `final/` and `best/`. Half precision rounds away the smallest updates."""
     keep_best: BestConfig | None = None
     """Export the model to `best/` whenever a metric is at its best."""
     early_stopping: EarlyStoppingConfig | None = None

@@ -11,6 +11,7 @@ from keelrl import ConfigError
 from keelrl.schema import suggest
 from keelrl_train.config.sections import FAMILY, BestConfig, EarlyStoppingConfig, TrainConfig
 from keelrl_train.run.callbacks import Run
+from keelrl_train.run.exports import export
 
 LOGGER = logging.getLogger("keelrl.train")
 
@@ -61,7 +62,7 @@ class _Monitor:
 class KeepBest(_Monitor):
     def react(self, run: Run, is_best: bool) -> None:
         if is_best:
-            run.policy.export_hf(run.output_dir / "best")
+            export(run.policy, run.config, run.output_dir / "best")
             run.save()  # So that a resumed run knows what `best` holds.
         run.log("best_step", run.state.get("step", 0))
 

@@ -19,7 +19,7 @@ _SECTIONS = "keelrl_config_sections"
 
 # Changing these does not change what a run has learned, or is told by content.
 _NOT_COMPARED = {
-    *("steps", "output_dir", "checkpoint_every", "keep_checkpoints", "max_restarts", "trackers"),
+    *("steps", "output_dir", "checkpoint_every", "keep_checkpoints", "max_restarts", "trackers", "export_dtype"),
     *("policy.model_name", "data.train", "data.accept_changes"),
 }
 
