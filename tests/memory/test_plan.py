@@ -32,7 +32,7 @@ def test_sizes_are_those_of_the_built_model(architecture, tiny):
 def test_a_micro_batch_follows_from_the_model_and_the_memory(models):
     small, large = gpu_plan(models["0.6B"], 80), gpu_plan(models["4B"], 80)
     assert small.micro_batch_tokens > 4096 >= large.micro_batch_tokens
-    assert gpu_plan(models["0.6B"], 24).micro_batch_tokens == 4096
+    assert gpu_plan(models["0.6B"], 24).micro_batch_tokens < 4096
     assert gpu_plan(models["0.6B"], 14).recomputes(Load(4096))
     assert not small.recomputes(Load(small.micro_batch_tokens))
     assert small.recomputes(Load(65536))

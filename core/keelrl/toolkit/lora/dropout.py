@@ -49,7 +49,8 @@ class Dropout:
         block = re.sub(r"^\D*", "", target.module).rpartition(".")[0]
         salt = zlib.crc32(f"{self._step} {block} {target.inputs}".encode(), self._seed) >> 2
         columns = torch.arange(first_column, first_column + inputs.shape[1], dtype=torch.int32, device=inputs.device)
-        tokens = self._tokens.split(len(inputs))[share]
+        rows = torch.arange(share * len(inputs), (share + 1) * len(inputs), device=inputs.device)
+        tokens = self._tokens[rows % len(self._tokens)]
         draws = _mixed(tokens[:, None] + _mixed(_mixed(columns) + salt))
         return inputs * (draws >= int((self._probability - 0.5) * 2**32)) / (1 - self._probability)
 

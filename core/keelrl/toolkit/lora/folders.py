@@ -16,11 +16,11 @@ from torch import Tensor
 
 from keelrl.config import LoraConfig
 from keelrl.errors import ModelError
+from keelrl.layout import Box
 from keelrl.toolkit.hf.parts import saved_parts
 from keelrl.toolkit.hf.weights import ADAPTER_CONFIG, read_json
 from keelrl.toolkit.lora.factors import PREFIX, factor_names
 from keelrl.toolkit.lora.targets import Target, Targets
-from keelrl.toolkit.parallel.shards import Shard
 
 _WEIGHTS = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?P<path>.+)\.lora_(?:embedding_)?A(?:\.weight)?")
@@ -65,6 +65,7 @@ class _Reader:
         self._settings = read_json(path / ADAPTER_CONFIG, ModelError)
         self._shapes = {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)}
         self._saved = {part.name: (name, part) for name, parts in self._parts.items() for part in parts}
+        self._is_wrapper = any("language_model." in name for name in self._shapes)
         self._targets: dict[str, Target] = {}
         self._found: dict[str, list[Factors]] = defaultdict(list)
 
@@ -80,7 +81,7 @@ class _Reader:
         for key, values in tensors.items():
             name = self._parameter(key.replace(".base_layer", ""))
             self._require_shape(key, values.shape, self._shapes[name])
-            whole = [(Shard(name, tuple(values.shape), (0,) * values.ndim, values).box, values)]
+            whole = [(Box.whole(tuple(values.shape)), values)]
             replaced |= {shard.name: shard.data for part in self._parts[name] for shard in part.shards(whole, True)}
         adapters = {
             name: Factors(torch.cat([each.down for each in found]), torch.cat([each.up for each in found], 1))
@@ -118,8 +119,8 @@ class _Reader:
             self._add_to_a_part(module, down, up)
             return
         # peft wraps a module once for each of its adapted parameters, the first innermost.
-        stacks = [name for name in self._shapes if name.rpartition(".")[0] == self._spelling(module)]
-        stacks = [name for name in stacks if len(self._shapes[name]) == 3]
+        owner = self._spelling(module)
+        stacks = [name for name, shape in self._shapes.items() if len(shape) == 3 and name.rpartition(".")[0] == owner]
         if len(stacks) > 1:
             stacks = [name for name in stacks if self._fits(Target.of(self._model, name), down, up)] or stacks
         target = self._target(stacks[0 if module != path else -1] if stacks else f"{module}.weight")
@@ -149,8 +150,7 @@ class _Reader:
 
     def _spelling(self, name: str) -> str:
         """An adapter of a multimodal wrapper also serves its language model alone."""
-        is_wrapper = any("language_model." in each for each in self._shapes)
-        return name if is_wrapper else name.replace("language_model.", "")
+        return name if self._is_wrapper else name.replace("language_model.", "")
 
     def _parameter(self, key: str) -> str:
         name = self._spelling(key)
