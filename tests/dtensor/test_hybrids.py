@@ -78,3 +78,22 @@ def test_the_memory_plan_covers_a_step(backend, architecture, sizes, tiny):
         policy.train(data, lambda logprobs, *_: (logprobs.sum(), {}))
         planned = policy.memory_plan.step_bytes + policy.memory_plan.pass_bytes(Load(8 * 256), recompute=False)
     assert gpu.ledger.peak <= planned <= 3 * gpu.ledger.peak
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "nemotron_h", "lfm2"])
+def test_sampling_shares_prompts_and_keeps_states_between_turns(backend, architecture, tiny):
+    prompts = keelrl.BatchedDataDict.from_sequences([[*range(3, 43), *[last] * 20] for last in (50, 50, 51, 51)])
+    with backend.from_pretrained(tiny(architecture, **HYBRIDS[architecture]), precision="float32") as policy:
+        embedded = []
+        embedding = policy.workers.worker.model.get_input_embeddings()
+        embedding.register_forward_hook(lambda _, inputs, __: embedded.append(inputs[0].numel()))
+        first = policy.generate(prompts, max_new_tokens=3, stop_token_ids=())
+        row = [*first["output_ids"][2].tolist(), 7, 8]
+        second = policy.submit(row, max_new_tokens=2, stop_token_ids=()).result(60)
+        oracle = Oracle(policy.config)
+    assert embedded == [40 + 2 * 20, 4, 4, 1 + 2, 1]
+    expected = oracle.logprobs(
+        keelrl.BatchedDataDict.from_sequences([*first["output_ids"].tolist(), row + second.token_ids])
+    )
+    torch.testing.assert_close(first["logprobs"][:, 60:], expected[:4, 60:63], atol=1e-4, rtol=0)
+    assert second.logprobs == pytest.approx(expected[4, 65:].tolist(), abs=1e-4)

@@ -31,7 +31,6 @@ from keelrl.toolkit.worker import (
 from keelrl_dtensor.assembly import assemble
 from keelrl_dtensor.config import DTensorConfig
 from keelrl_dtensor.footprint import footprint
-from keelrl_dtensor.model.attention import plain_attention
 from keelrl_dtensor.model.experts import experts_cast
 from keelrl_dtensor.model.plain_decoder import PlainDecoder
 from keelrl_dtensor.model.probe import choose_route
@@ -124,10 +123,9 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             tuned_linears(self.model),
         ):
             limits = micro_batch_limits(self.config, self.placement)
-            if self.route.obstacle is None and not self.runner.is_hybrid:
+            if self.route.obstacle is None:
                 yield TreeDecoder(self._next_logits, self.device, limits)
-                return
-            with plain_attention(self.model) if self.route.obstacle is None else nullcontext():
+            else:
                 yield PlainDecoder(self.runner, self._whole_logits, self.device, self.route.plain_rules, limits.tokens)
 
     def place(self, *, model: bool | None = None, optimizer: bool | None = None) -> None:
@@ -180,7 +178,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         pretrained, parallel = self.setup.pretrained, self.config.parallel
         with in_float32(self.runner, self.parts.blocks):
             self.route = choose_route(self.runner, pretrained.vocab_size, pretrained.max_length, self.device)
-        if self.route.obstacle is None and not self.runner.is_hybrid and self.config.head == "logprobs":
+        if self.route.obstacle is None and self.config.head == "logprobs":
             with torch.no_grad(), self._autocast(keep_casts=False):
                 self.engine.measure_layers(self._next_logits, self.device)
         reshard([*self.parts.blocks, self.runner])

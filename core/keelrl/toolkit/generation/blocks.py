@@ -61,6 +61,9 @@ class BlockManager:
             self._copy(held[whole], sequence.pages[whole], rest)
         return True
 
+    def cached_length(self, ids: Row, most: int) -> int:
+        return self._match(ids, most)[1]
+
     def grow(self, sequence: SequenceState, tokens: int) -> bool:
         """Make room for `tokens` in all, or say that there is none."""
         missing = self.pages_for(tokens) - len(sequence.pages)

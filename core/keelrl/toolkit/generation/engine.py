@@ -10,9 +10,10 @@ import torch
 from keelrl.config import GenerationConfig
 from keelrl.toolkit.generation.blocks import BlockManager
 from keelrl.toolkit.generation.decoding import Decoder, TreeDecoder
-from keelrl.toolkit.generation.kv_cache import LayerShape, NextLogits, PagedCache, measure, page_size_for
+from keelrl.toolkit.generation.kv_cache import CacheShapes, NextLogits, PagedCache, measure, page_size_for
 from keelrl.toolkit.generation.runners import BatchRunner, PagedRunner
 from keelrl.toolkit.generation.sequence import Decode, Progress, Request, Response, SequenceState, Submission
+from keelrl.toolkit.generation.state_cache import StateCache
 
 
 class Engine:
@@ -26,7 +27,7 @@ class Engine:
         """What its owner built the cache for, such as a version of the weights."""
         self._open: dict[int, SequenceState] = {}
         self._waiting: deque[SequenceState] = deque()
-        self._shapes: list[LayerShape] = []
+        self._shapes: CacheShapes | None = None
         self._budget = 0
         self._batch: list[SequenceState] = []
         self._set_aside: list[SequenceState] = []
@@ -43,13 +44,17 @@ class Engine:
             self._budget = least_of_all_ranks(budget())
             self.runner = BatchRunner(self._waiting, self._budget)
             return
-        if not self._shapes:
-            self.measure_layers(decoder.next_logits, decoder.device)
-        page_size = -least_of_all_ranks(-page_size_for(self._shapes))
-        page_bytes = -least_of_all_ranks(-page_size * sum(shape.bytes_per_token for shape in self._shapes))
+        shapes = self._shapes = self._shapes or measure(decoder.next_logits, decoder.device)
+        page_size = -least_of_all_ranks(-page_size_for(shapes.layers))
+        page_bytes = -least_of_all_ranks(-page_size * sum(shape.bytes_per_token for shape in shapes.layers))
         self._budget = least_of_all_ranks(budget())
-        blocks = BlockManager(page_size, self._budget // max(page_bytes, 1), decoder.limits.share_prefixes)
-        cache = PagedCache(self._shapes, blocks, decoder.device, page_bytes)
+        for_pages, states = self._budget, None
+        if shapes.states:  # A hybrid model's states get up to half of the budget.
+            slot_bytes = -least_of_all_ranks(-shapes.bytes_per_state)
+            states = StateCache(shapes.states, self._budget // 2 // slot_bytes, decoder.device, slot_bytes)
+            for_pages -= states.slots.capacity * slot_bytes
+        blocks = BlockManager(page_size, for_pages // max(page_bytes, 1), decoder.limits.share_prefixes)
+        cache = PagedCache(shapes.layers, blocks, decoder.device, page_bytes, states)
         self.runner = PagedRunner(cache, self._waiting, decoder.limits.share_prefixes)
 
     def drop_cache(self) -> None:

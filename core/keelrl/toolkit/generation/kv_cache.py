@@ -1,7 +1,8 @@
 """The tensors of the paged cache, and the attention that fills and reads them."""
 
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import attrs
 import numpy as np
@@ -9,12 +10,16 @@ import torch
 from torch import Tensor
 
 from keelrl import device
+from keelrl.toolkit.attention.recurrence import Scan
 from keelrl.toolkit.attention.tree import Attention, AttentionOptions
 from keelrl.toolkit.generation import fused_route
 from keelrl.toolkit.generation.blocks import BlockManager
 from keelrl.toolkit.generation.plain_route import PlainRoute
 from keelrl.toolkit.generation.sampling import upload
-from keelrl.toolkit.generation.scheduler import Step
+from keelrl.toolkit.generation.scheduler import Scheduler, Step
+from keelrl.toolkit.generation.sequence import SequenceState
+from keelrl.toolkit.generation.state_cache import StateCache, StepScans
+from keelrl.toolkit.generation.state_slots import HybridScheduler
 
 NextLogits = Callable[[Tensor, Tensor, Attention, Tensor], Tensor]
 """Maps `tokens [T]`, `positions [T]`, their attention, and indices `[R]` into them, to whole logits `[R, V]`."""
@@ -38,17 +43,34 @@ class LayerShape:
         return self.heads * sum(self.widths) * self.dtype.itemsize
 
 
-def measure(next_logits: NextLogits, where: torch.device) -> list[LayerShape]:
-    """Run one token, to see this rank's calls of attention. Layers are told apart by the order of those."""
-    shapes = []
+@attrs.define
+class CacheShapes:
+    """What a model keeps on this rank. It finds that out by standing in as the `Attention` of one token."""
 
-    def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    layers: list[LayerShape] = attrs.field(factory=list)
+    """Layers are told apart by the order of their calls."""
+    states: dict[Hashable, Tensor] = attrs.field(factory=dict)
+    """One row's state of each scan of a hybrid model, on the meta device."""
+
+    @property
+    def bytes_per_state(self) -> int:
+        return sum(state.nbytes for state in self.states.values())
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, /) -> Tensor:
         fused = fused_route.can_fuse(query, key, value, options)
-        shapes.append(LayerShape(key.shape[1], (key.shape[2], value.shape[2]), value.dtype, fused))
+        self.layers.append(LayerShape(key.shape[1], (key.shape[2], value.shape[2]), value.dtype, fused))
         return value.repeat_interleave(query.shape[1] // value.shape[1], 1)
 
-    zero = torch.zeros(1, dtype=torch.long, device=where)
-    next_logits(zero, zero + 1, attention, zero)  # Any position serves. At 0, it would pass for the start of a row.
+    def recur(self, scan: Scan, /) -> Tensor:
+        length = torch.ones(1, dtype=torch.long, device=scan.inputs[0].device)
+        output, state = scan.kernel(None, length, *(part[None] for part in scan.inputs), *scan.weights)
+        self.states[scan.key] = torch.empty(state.shape, dtype=state.dtype, device="meta")
+        return output[0]
+
+
+def measure(next_logits: NextLogits, where: torch.device) -> CacheShapes:
+    shapes, zero = CacheShapes(), torch.zeros(1, dtype=torch.long, device=where)
+    next_logits(zero, zero + 1, shapes, zero)  # Any position serves. At 0, it would pass for the start of a row.
     return shapes
 
 
@@ -60,13 +82,25 @@ class PagedCache:
     """For each layer, keys and values as `[pages, H_kv, page, D]`. It starts with no pages."""
 
     def __init__(
-        self, shapes: Sequence[LayerShape], blocks: BlockManager, where: torch.device, page_bytes: int = 0
+        self,
+        shapes: Sequence[LayerShape],
+        blocks: BlockManager,
+        where: torch.device,
+        page_bytes: int = 0,
+        states: StateCache | None = None,
     ) -> None:
         self.shapes, self.blocks, self.page_size, self.device = shapes, blocks, blocks.page_size, where
         self.page_bytes = page_bytes
         """On the rank where a page is largest."""
+        self.states = states
+        """A hybrid model's recurrent states."""
         self.pages = self._cleared = 0
         self.layers = [[self._allocate(shape, width) for width in shape.widths] for shape in shapes]
+
+    def scheduler(self, waiting: deque[SequenceState], share_prefixes: bool) -> Scheduler:
+        if self.states is None:
+            return Scheduler(self.blocks, waiting, share_prefixes)
+        return HybridScheduler(self.blocks, waiting, share_prefixes, self.states.slots)
 
     def forward(self, next_logits: NextLogits, step: Step, tokens: Tensor | None = None) -> Tensor:
         """Run a step, and return the logits of each sequence that it samples. `tokens` may be on the device already."""
@@ -143,3 +177,11 @@ class PagedAttention:
             )
         with torch.autocast(keys.device.type, enabled=False):
             return self._routes[kind](query.to(shape.dtype), keys, values, options)
+
+    def recur(self, scan: Scan, /) -> Tensor:
+        return self._scans.recur(scan)
+
+    @cached_property
+    def _scans(self) -> StepScans:
+        assert self._cache.states is not None
+        return StepScans(self._cache.states, self.step, self._cache.device)

@@ -9,7 +9,7 @@ from keelrl import device
 from keelrl.toolkit.generation.decoding import Decoder, SizedDecoder, TreeDecoder
 from keelrl.toolkit.generation.kv_cache import PagedCache
 from keelrl.toolkit.generation.sampling import draw, read_back, upload
-from keelrl.toolkit.generation.scheduler import Scheduler, Step
+from keelrl.toolkit.generation.scheduler import Step
 from keelrl.toolkit.generation.sequence import SequenceState
 
 
@@ -17,12 +17,15 @@ class PagedRunner:
     """Sequences join and leave whenever tokens are read back: at every step on a CPU, and every few on a GPU."""
 
     def __init__(self, cache: PagedCache, waiting: deque[SequenceState], share_prefixes: bool) -> None:
-        self.cache, self.scheduler = cache, Scheduler(cache.blocks, waiting, share_prefixes)
+        self.cache, self.scheduler = cache, cache.scheduler(waiting, share_prefixes)
 
     def bytes_needed(self, _decoder: Decoder, sequence: SequenceState) -> int | None:
         """Return the cache that a sequence needs by itself, if that is more than there is."""
-        pages = self.cache.blocks.pages_for(sequence.most_computed)
-        return pages * self.cache.page_bytes if pages > self.cache.blocks.capacity else None
+        pages, states = self.cache.blocks.pages_for(sequence.most_computed), self.cache.states
+        if pages <= self.cache.blocks.capacity and (states is None or states.slots.capacity):
+            return None
+        needed = pages * self.cache.page_bytes
+        return needed if states is None else 2 * max(needed, states.slot_bytes)
 
     def run(self, decoder: Decoder, steps: float, arrivals: bool) -> int:
         assert isinstance(decoder, TreeDecoder)
@@ -30,16 +33,15 @@ class PagedRunner:
         scheduler.retire()
         if arrivals or not self.cache.pages:
             self.cache.reserve(scheduler.pages_wanted())
+            if self.cache.states is not None:  # Room for a snapshot of each, too.
+                self.cache.states.reserve(2 * (len(scheduler.running) + len(scheduler.waiting)))
         while taken < steps and (scheduler.running or scheduler.waiting):
             taken += self._until_next_read(decoder)
             scheduler.retire()
         return taken
 
     def suspend(self) -> None:
-        self.scheduler.retire()
-        while self.scheduler.running:
-            self.scheduler.preempt()
-        self.cache.blocks.keep_only_whole_rows()
+        self.scheduler.suspend()
 
     def _until_next_read(self, decoder: TreeDecoder) -> int:
         lookahead = device.decode_steps_between_syncs()

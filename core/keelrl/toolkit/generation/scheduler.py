@@ -17,6 +17,14 @@ class Chunk(NamedTuple):
     end: int
 
 
+class StateCopy(NamedTuple):
+    """A hybrid model's state goes from one slot to another, once this many of the pass's tokens are computed."""
+
+    after_tokens: int
+    source: int
+    target: int
+
+
 @attrs.define
 class Step:
     """One pass, whose tokens are those of `chunks` end to end."""
@@ -25,6 +33,7 @@ class Step:
     sampled: dict[SequenceState, int] = attrs.field(factory=dict)
     """The sequences that get a token, each with the index of the one before it. Equal prompts share that."""
     copies: dict[int, int] = attrs.field(factory=dict)
+    state_copies: list[StateCopy] = attrs.field(factory=list)
     tokens: int = 0
     prefill_waits: bool = False
     """Whether the token cap kept anything out."""
@@ -65,13 +74,20 @@ class Scheduler:
         for sequence in self.running:
             sequence.computed = min(sequence.computed, sequence.length - 1)  # It may have run on past its stop.
             if sequence.finished:
-                self.blocks.release(sequence)
+                self._release(sequence)
         self.running = [sequence for sequence in self.running if not sequence.finished]
 
     def preempt(self) -> None:
         sequence = self.running.pop()
-        self.blocks.release(sequence)
+        self._release(sequence)
         self.waiting.appendleft(sequence)
+
+    def suspend(self) -> None:
+        """Send every sequence back to wait, and keep only what serves a next turn."""
+        self.retire()
+        while self.running:
+            self.preempt()
+        self.blocks.keep_only_whole_rows()
 
     def pages_wanted(self) -> int:
         """Return how many pages would be given out if every open sequence ran to its limit."""
@@ -101,10 +117,9 @@ class Scheduler:
         if leader is None and step.tokens >= max_tokens:
             step.prefill_waits = True
             return False
-        # Its last token must be computed for the logits, unless an equal prompt's is in this pass. The spare page for
-        # each running sequence keeps a newcomer from being preempted at once.
+        # Its last token must be computed for the logits, unless an equal prompt's is in this pass.
         most_cached = sequence.length - (leader is None)
-        if not self.blocks.attach(sequence, most_cached, _room(sequence, lookahead), spare=len(self.running)):
+        if not self._attach(step, sequence, leader, _room(sequence, lookahead), most_cached):
             return False
         if not sequence.tokens:
             sequence.news.cached_tokens = sequence.computed
@@ -113,6 +128,15 @@ class Scheduler:
         else:
             self._prefill(step, sequence, max_tokens, leaders)
         return True
+
+    def _attach(
+        self, step: Step, sequence: SequenceState, leader: SequenceState | None, tokens: int, most_cached: int
+    ) -> bool:
+        # The spare page for each running sequence keeps a newcomer from being preempted at once.
+        return self.blocks.attach(sequence, most_cached, tokens, spare=len(self.running))
+
+    def _release(self, sequence: SequenceState) -> None:
+        self.blocks.release(sequence)
 
     def _prefill(
         self, step: Step, sequence: SequenceState, max_tokens: int, leaders: dict[bytes, SequenceState]

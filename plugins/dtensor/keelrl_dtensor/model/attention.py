@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from keelrl.toolkit.attention import Attention, AttentionOptions, Reach
-from keelrl_dtensor import compat
 
 NAME = "keelrl"
 
@@ -46,16 +45,6 @@ def attending_with(attention: Attention) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
-
-
-@contextmanager
-def plain_attention(model: nn.Module) -> Iterator[None]:
-    """Run a model that is set up for packs on plain rows."""
-    compat.set_attention(model, "eager")
-    try:
-        yield
-    finally:
-        compat.set_attention(model, NAME)
 
 
 def _make_mask(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **request: Any) -> PackMask:

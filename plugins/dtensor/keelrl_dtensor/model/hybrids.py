@@ -61,6 +61,7 @@ Adapter = Callable[[Any, Tensor, Scans], Tensor]
 ADAPTERS: dict[str, Adapter] = {
     "Lfm2ShortConv": _short_convolution,
     "Lfm2MoeShortConv": _short_convolution,
+    "Lfm3ShortConv": _short_convolution,
     "Qwen3_5GatedDeltaNet": _qwen3_5,
     "Qwen3_5MoeGatedDeltaNet": _qwen3_5,
     "Qwen3NextGatedDeltaNet": _qwen3_next,
