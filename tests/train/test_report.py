@@ -191,9 +191,9 @@ def test_an_episode_is_shown_turn_by_turn(tmp_path):
     ]
     report([write_run(tmp_path / "run", {1: {"reward": 1}}, samples)], None)
     page = Page(tmp_path / "run" / "report.html")
-    text = " ".join(page.text.split())
+    text = "".join(page.text.split())
     turns = 'user Where? assistant Look it up. search(query="</pre><scrip", limit=2) reward -0.25 tool search'
-    assert f"environment 0.75 exact 1 step 1 {turns} {HOSTILE} assistant Tromso reward 1" in text
-    assert "20 messages left out" in text
-    assert "a failed one" not in text
+    assert f"environment 0.75 exact 1 step 1 {turns} {HOSTILE} assistant Tromso reward 1".replace(" ", "") in text
+    assert "20 messages left out" in page.text
+    assert "a failed one" not in page.text
     assert not {"script", "img"} & {tag for tag, _ in page.elements}

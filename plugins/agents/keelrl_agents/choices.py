@@ -28,34 +28,43 @@ class Prompt:
 class Choice:
     def __init__(self, model: ChatModel, prompt: Prompt, sampling: Sampling, index: int) -> None:
         self.model, self.prompt, self.sampling, self.index = model, prompt, sampling, index
-        self.sampled = Completion()
-        """All that has been passed on to the client."""
+        self.whole: Completion | None = None
+        self._pieces: list[Completion] = []
         self.is_chat = isinstance(sampling, ChatRequest)
         self.tools = sampling.callable_tools if isinstance(sampling, ChatRequest) else None
         self._stops = [*model.generation.stop_strings, *sampling.stops]
-        self._context, self._decoded = 0, 0
+        self._decoded: list[int] = []
+        self._undecoded: list[int] = []
         self._held = ""
+
+    @property
+    def sampled(self) -> Completion:
+        """All that has been passed on to the client. Another thread may ask, when the episode ends in mid-stream."""
+        if self.whole is not None:
+            return self.whole
+        so_far = Completion()
+        for piece in list(self._pieces):
+            so_far.token_ids += piece.token_ids
+            so_far.logprobs += piece.logprobs
+            so_far.weights_versions += piece.weights_versions
+        return so_far
 
     def add(self, piece: Completion) -> str:
         """Take the next tokens of a stream. Return the text that is now certain: whole characters, before any stop."""
-        sampled = self.sampled
-        self.sampled = Completion(
-            token_ids=sampled.token_ids + piece.token_ids,
-            logprobs=sampled.logprobs + piece.logprobs,
-            weights_versions=sampled.weights_versions + piece.weights_versions,
-        )
+        self._pieces.append(piece)
+        self._undecoded += piece.token_ids
         # A token's text depends on the one before it, so the last piece is decoded again with this one.
-        ids = self._without_stop_token()
-        before, now = self._decode(ids[self._context : self._decoded]), self._decode(ids[self._context :])
+        news = self._without_stop_token(self._undecoded)
+        before, now = self._decode(self._decoded), self._decode(self._decoded + news)
         if len(now) > len(before) and not now.endswith("\ufffd"):
-            self._context, self._decoded = self._decoded, len(ids)
+            self._decoded, self._undecoded = news, self._undecoded[len(news) :]
             self._held += now[len(before) :]
         certain = _before_any(self._held, self._stops)
         text, self._held = self._held[:certain], self._held[certain:]
         return text
 
     def text(self) -> str:
-        text = self._decode(self._without_stop_token())
+        text = self._decode(self._without_stop_token(self.sampled.token_ids))
         found = [(text.find(stop), len(stop)) for stop in self._stops if stop in text]
         start, length = min(found, default=(len(text), 0))
         return text[: start + length * self.sampling.include_stop_str_in_output]
@@ -75,8 +84,7 @@ class Choice:
         markers = _special_tokens(self.model.renderer.tokenizer)
         return markers.sub("", text) if self.sampling.skip_special_tokens else text
 
-    def _without_stop_token(self) -> list[int]:
-        ids = self.sampled.token_ids
+    def _without_stop_token(self, ids: list[int]) -> list[int]:
         return ids[:-1] if ids and ids[-1] in self.model.renderer.stop_ids else ids
 
     def _decode(self, ids: Sequence[int]) -> str:

@@ -52,7 +52,7 @@ class Exchange:
             return StreamingResponse(self._stream(), media_type="text/event-stream")
         ended = [await self._next() for _ in self._writers]
         for writer, completion, _ in ended:
-            writer.choice.sampled = completion
+            writer.choice.whole = completion
         self._end()
         choices = {"choices": [writer.whole() for writer in self._writers], "usage": usage(self._choices)}
         return json_response(self._envelope | self._writers[0].header() | choices)
@@ -82,7 +82,7 @@ class Exchange:
             while unfinished:
                 writer, tokens, is_whole = await self._next()
                 if is_whole:
-                    writer.choice.sampled = tokens
+                    writer.choice.whole = tokens
                     self._session.end(writer.choice)
                     unfinished -= 1
                 choice = writer.last_piece() if is_whole else writer.piece(tokens)

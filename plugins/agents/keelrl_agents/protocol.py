@@ -49,9 +49,9 @@ class Sampling(_Body):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=32)] | None = None
     stop_token_ids: Annotated[list[TokenId], Field(max_length=256)] | None = None

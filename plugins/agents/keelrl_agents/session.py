@@ -17,6 +17,8 @@ from keelrl_train.serving import ChatModel
 
 Submit = Callable[..., Future[Completion]]
 
+LOWEST_TEMPERATURE = 1e-5  # Logits that are divided by much less overflow.
+
 
 class Session:
     """What one key may do. This one samples as each request says, and remembers nothing."""
@@ -93,7 +95,8 @@ class Session:
             raise ApiError(400, f"This server does not support {unsupported[0]} as given.", param=unsupported[0])
         options = self._limits(sampling, room)
         if sampling.temperature is not None:
-            options |= {"temperature": sampling.temperature} if sampling.temperature else {"greedy": True}
+            is_greedy = sampling.temperature < LOWEST_TEMPERATURE
+            options |= {"greedy": True} if is_greedy else {"temperature": sampling.temperature}
         if sampling.top_p is not None:
             options["top_p"] = sampling.top_p
         if sampling.top_k is not None:
