@@ -96,6 +96,13 @@ def test_shutdown_fails_what_is_open(policy):
         policy.submit([5])
 
 
+def test_a_restart_fails_what_the_old_workers_had(tiny):
+    with keelrl.load_backend("dtensor").from_pretrained(tiny("llama"), generation={"backend": "hf"}) as policy:
+        future = policy.submit([5], on_tokens=lambda _: (policy.generator.restart(), policy.refit()), **ENDLESS)
+        assert "restarted" in str(future.exception(60))
+        assert policy.submit([5], max_new_tokens=2).result(60).token_ids
+
+
 def test_a_failed_pass_fails_the_open_requests_and_leaves_the_engine_whole(tiny):
     with keelrl.load_backend("dtensor").from_pretrained(tiny("llama"), **TRAINING) as policy:
         expected = policy.submit([9, 8, 7], 1, max_new_tokens=5).result(60)

@@ -136,6 +136,7 @@ class RolloutGenerator(GenerationInterface):
         with self.lock:
             self._require_running()
             self.version, self.needs_restart = None, True
+            self._sampler.pump.workers_replaced()
             self._finalizer()
             self._start()
 

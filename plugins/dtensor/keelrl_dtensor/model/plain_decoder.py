@@ -178,7 +178,7 @@ class PlainDecoder:
 
 def _rows_of(caches: list[dict[str, Any]], rows: list[int]) -> dict[str, Any]:
     """Join caches of one width, and take these rows of the whole. The caches are used up."""
-    joined: dict[str, Any] = _rewrite(caches, lambda parts: (torch.cat(parts) if parts[1:] else parts[0])[rows])
+    joined: dict[str, Any] = _rewrite(caches, lambda parts: (torch.cat([*parts]) if parts[1:] else parts[0])[rows])
     return joined
 
 
