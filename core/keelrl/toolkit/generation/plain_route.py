@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
@@ -78,7 +79,7 @@ def _batches(segments: list[Segment], most_pages: int) -> list[list[Segment]]:
     return batches
 
 
-def _padded(rows: Sequence[Sequence[int]]) -> tuple[Row, Row]:
+def _padded(rows: Sequence[Sequence[int]]) -> tuple[Row, NDArray[np.bool_]]:
     """Stack rows with the last entry of each repeated, and mark the true entries."""
     lengths = np.array([len(row) for row in rows])[:, None]
     columns = np.arange(lengths.max())
