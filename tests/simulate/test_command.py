@@ -9,7 +9,7 @@ from keelrl import ConfigError, PluginError
 from keelrl.cli.app import build_app
 from keelrl.testing.models import tiny_config
 from keelrl_simulate import job as jobs
-from tests.simulate.qwen3 import write_config
+from tests.memory.support import qwen3 as write_config
 from tests.train.support import EXAMPLES
 
 SMALL = ("--rows", 16, "--prompt-tokens", 32, "--new-tokens", 16)
@@ -153,18 +153,7 @@ def test_megatron_runs_on_shapes(tmp_path):
 
 def qwen3(tmp_path, size, tokens, *arguments):
     sizes = ("--rows", 256, "--prompt-tokens", 1024, "--new-tokens", tokens - 1024)
-    report = report_of(write_config(size, tmp_path), *arguments, *sizes)
-    print(
-        "OUT",
-        size,
-        tokens,
-        arguments,
-        {name: round(each["peak_bytes"] / 1e9, 1) for name, each in report["phases"].items()},
-        report["advice"],
-        report["host_bytes"],
-        report["operators_per_token"],
-    )
-    return report
+    return report_of(write_config(size, tmp_path), *arguments, *sizes)
 
 
 @pytest.mark.acceptance

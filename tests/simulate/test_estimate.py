@@ -17,7 +17,6 @@ def check_estimate(model, memory, *sizes, **keys):
     with simulated_gpu(memory):
         counted = counted_peaks(str(model), *sizes, **keys)
     estimated = estimated_peaks(str(model), *sizes, memory, **keys)
-    print("OUT", counted, estimated)
     assert {phase: estimated[phase] for phase in counted} == pytest.approx(counted, rel=0.05)
 
 
@@ -57,5 +56,4 @@ def test_the_count_of_bytes_is_that_of_torchs_profiler(tiny, model, precision):
 
     with simulated_gpu() as gpu:
         expected = profiled_peak(two_steps)
-    print("OUT", gpu.ledger.peak, expected)
     assert gpu.ledger.peak == pytest.approx(expected, rel=0.1)

@@ -22,5 +22,7 @@ def estimate(job: Job, may_shorten_prompts: bool = False) -> Report:
         )
     if job.config.parallel.pipeline > 1:
         raise ConfigError("parallel.pipeline cannot be simulated: only the first rank runs, and stages differ.")
+    if job.config.head != "logprobs":
+        raise ConfigError("head: only an LM head can be simulated. Without this key, the estimate is a little high.")
     report = rehearse(job)
     return report if report.fits else attrs.evolve(report, advice=cheapest_change(job))
