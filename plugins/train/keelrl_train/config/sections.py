@@ -13,25 +13,15 @@ from attrs import field
 from keelrl import PolicyConfig, discovery
 from keelrl.schema import KeyProblem, non_negative, positive, require, structure, structure_fields, unstructure
 from keelrl_train.config.models import TeacherConfig
+from keelrl_train.config.objectives import FAMILY, DpoConfig, GrpoConfig
+from keelrl_train.config.rollouts import AgentConfig, EnvironmentConfig, RewardConfig, RewardStyle, user_code
 from keelrl_train.config.sources import held_out_sources, training_sources
 from keelrl_train.hookspecs import ALGORITHMS
 
-share = require(lambda value: 0 <= value <= 1, "from 0 to 1")
-counts = require(lambda values: len(values) > 0 and min(values) > 0, "a list of counts above 0")
-user_code = require(lambda value: isinstance(value, str) or callable(value), "a name, `file.py:name` or a callable")
+__all__ = ["FAMILY", "AgentConfig", "DpoConfig", "EnvironmentConfig", "GrpoConfig", "RewardConfig"]
 
-RewardStyle = Literal["keelrl", "trl", "verl"]
-FAMILY: Mapping[str, Mapping[str, Any]] = {
-    "grpo": {},
-    "dapo": {"clip_high": 0.28, "sampling_rounds": 4, "overlong_share": 0.2},
-    "dr_grpo": {"scale": "none", "normalize": "constant"},
-    "gspo": {"ratio": "sequence", "normalize": "sequence", "clip_low": 3e-4, "clip_high": 4e-4},
-    "rloo": {"baseline": "leave_one_out", "scale": "none", "normalize": "constant"},
-    "cispo": {"objective": "cispo", "ratio_cap": 5.0},
-    "sapo": {"objective": "sapo", "normalize": "sequence"},
-    "gdpo": {"per_term": True},
-}
-"""Each relative of GRPO is a set of defaults for the `grpo` section."""
+counts = require(lambda values: len(values) > 0 and min(values) > 0, "a list of counts above 0")
+
 BUILT_IN = (*FAMILY, "sft", "dpo", "distill")
 
 
@@ -67,151 +57,6 @@ class DataConfig:
     """Evaluate on only this many held-out rows, from the first."""
     accept_changes: bool = False
     """Resume although the training rows have changed. If their count has, this epoch repeats some and misses some."""
-
-
-@attrs.frozen(kw_only=True)
-class RewardConfig:
-    """One term of the reward."""
-
-    function: Any = field(default=None, validator=user_code)
-    """`exact`, `math`, a plugin's reward, `path/to/file.py:name` or `module:name`. In Python, also the function."""
-    model: str | None = None
-    """In place of `function`: a sequence-classification model, by its hub name or folder."""
-    class_name: str | None = None
-    """For a `model` with several classes, the one whose probability is the score."""
-    policy: Mapping[str, Any] = field(factory=dict)
-    """Keys of `policy` for a `model`, such as `precision`."""
-    weight: float = field(default=1.0, validator=require(math.isfinite, "a finite number"))
-    """Multiplies this term in the sum."""
-    label: str | None = None
-    """Its name in the metrics, after `reward/`: by default, the function's."""
-    threads: int = field(default=0, validator=non_negative)
-    """Split each batch among this many concurrent calls, for a function that waits. 0 calls it in the main thread."""
-    timeout_seconds: float = field(default=600.0, validator=positive)
-    """The deadline for one batch, or with `processes` for one completion. Missing it stops the run."""
-    processes: int = field(default=0, validator=non_negative)
-    """Grade each completion alone, in one of this many processes, for a function that may crash or hang."""
-    failed_score: float | None = field(default=None, validator=require(math.isfinite, "a finite number"))
-    """With `processes`: the score of a completion on which it does. By default that stops the run."""
-    style: RewardStyle | None = None
-    """How this term is called: by default, as `reward_style` says."""
-
-    def __attrs_post_init__(self) -> None:
-        if (self.function is None) == (self.model is None):
-            raise KeyProblem("function", "this key is required, or else `model`, but not both")
-        if self.model is None and (self.class_name or self.policy):
-            raise KeyProblem("model", "class_name and policy need this key")
-        if self.model and (self.threads or self.processes):
-            raise KeyProblem("model", "cannot go with threads or processes")
-        if self.processes and self.threads:
-            raise KeyProblem("processes", "cannot go with threads")
-        if self.failed_score is not None and not self.processes:
-            raise KeyProblem("failed_score", "needs processes")
-
-
-@attrs.frozen(kw_only=True)
-class EnvironmentConfig:
-    """Something that answers the model, for episodes of several turns. The limits also apply to `tools`."""
-
-    factory: Any = field(default=None, validator=user_code)
-    """`path/to/file.py:name` or `module:name` of an `Environment` class. In Python, also the class."""
-    options: Mapping[str, Any] = field(factory=dict)
-    """Keywords for its constructor."""
-    max_turns: int = field(default=4, validator=positive)
-    """Replies of the model in one episode."""
-    max_tokens: int | None = field(default=None, validator=positive)
-    """Tokens after the prompt, the environment's included: by default, up to the model's limit."""
-    threads: int = field(default=0, validator=non_negative)
-    """Run episodes concurrently, with this many plain calls at a time. At 0, only async code does. For agents too."""
-    timeout_seconds: float | None = field(default=None, validator=positive)
-    """The deadline for each call of the environment, a tool or the agent."""
-    on_error: Literal["stop", "drop"] = "stop"
-    """What a failed episode does: stop the run, or be left out and counted. If most fail, the run stops either way."""
-
-
-@attrs.frozen(kw_only=True)
-class AgentConfig:
-    """A program that plays each episode itself, by calling the policy over HTTP."""
-
-    function: Any = field(validator=user_code)
-    """`path/to/file.py:name` or `module:name` of a function of `(row, endpoint)`. In Python, also the function."""
-    server: str = "openai"
-    """The API that it speaks, from a plugin."""
-    host: str = "127.0.0.1"
-    """The address to listen on. An agent in a container or on another machine needs one that it can reach."""
-    port: int = field(default=0, validator=require(lambda port: 0 <= port < 2**16, "from 0 to 65535"))
-    """0 is any free one."""
-
-
-@attrs.frozen(kw_only=True)
-class GrpoConfig:
-    """The advantages and the loss of GRPO and its relatives. `algorithm` chooses the defaults."""
-
-    baseline: Literal["mean", "leave_one_out"] = "mean"
-    """What is taken from a reward: the mean of its group, or of the rest of its group."""
-    scale: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation divides an advantage."""
-    per_term: bool = False
-    """As in GDPO: standardize each term of the reward within its group, add them, and scale the sum over the batch."""
-    objective: Literal["clip", "cispo", "sapo"] = "clip"
-    """How the ratio to the old policy enters: clipped as in PPO, as a weight with no gradient, or by a soft gate."""
-    ratio_cap: float | None = field(default=None, validator=positive)
-    """The most that this ratio counts for, whatever the advantage's sign. `sapo` does not use it."""
-    sapo_temperatures: tuple[float, float] = field(
-        default=(1.0, 1.05), validator=require(lambda pair: 0 < min(pair) <= max(pair) < math.inf, "above 0")
-    )
-    """The steepness of that gate for positive advantages, and for the others."""
-    clip_low: float = field(default=0.2, validator=share)
-    """The ratio to the old policy is clipped this far below 1."""
-    clip_high: float | None = field(default=None, validator=non_negative)
-    """And this far above: by default, `clip_low`."""
-    ratio: Literal["token", "sequence"] = "token"
-    """One ratio for each token, or their geometric mean for the whole response."""
-    normalize: Literal["token", "sequence", "constant"] = "token"
-    """Average over all tokens, or within each response first, or divide by responses times `max_new_tokens`."""
-    kl_coef: float = field(default=0.0, validator=non_negative)
-    """The weight of the KL divergence from the starting model. At 0 no reference model is kept."""
-    unbiased_kl: bool = False
-    """Multiply each token's KL term by its ratio, which makes its gradient that of the reverse KL."""
-    entropy_coef: float = field(default=0.0, validator=non_negative)
-    """The weight of a bonus for the mean entropy of a token."""
-    updates_per_rollout: int = field(default=1, validator=positive)
-    """Passes over each step's samples."""
-    sampling_rounds: int = field(default=1, validator=positive)
-    """Dynamic sampling: draw up to this many batches of prompts a step, to replace groups whose rewards are equal."""
-    overlong_share: float = field(default=0.0, validator=share)
-    """Over this last share of `max_new_tokens`, a penalty on the reward grows from 0 to 1."""
-    mask_truncated: bool = False
-    """Leave responses that hit a length limit out of the loss."""
-    importance_cap: float | None = field(default=None, validator=positive)
-    """Weigh a token by the trainer's probability over the sampler's, up to this. By default 2 if async, else off."""
-    importance_floor: float | None = field(default=None, validator=positive)
-    """A lower bound for that weight."""
-    importance_level: Literal["token", "sequence"] = "token"
-    """One such weight for each token, or their product for the whole response."""
-    importance_mode: Literal["truncate", "mask"] = "truncate"
-    """A weight outside its bounds is moved to the nearer one, or becomes 0."""
-    max_staleness: int = field(default=0, validator=non_negative)
-    """Async RL: sample while training, with weights up to this many steps old. Needs `policy.generation.backend`."""
-    in_flight_updates: bool = False
-    """With `max_staleness`: the generator takes new weights in mid-response, and episodes go on across steps."""
-
-    def __attrs_post_init__(self) -> None:
-        if self.in_flight_updates and not self.max_staleness:
-            raise KeyProblem("in_flight_updates", "needs a max_staleness of 1 or more")
-        if (self.importance_floor or 0) > (self.importance_cap or math.inf):
-            raise KeyProblem("importance_floor", f"is over importance_cap, {self.importance_cap}")
-        is_weighted = self.importance_cap or self.importance_floor or self.max_staleness
-        if not is_weighted and (self.importance_level, self.importance_mode) != ("token", "truncate"):
-            raise KeyProblem("importance_cap", "is needed for importance_level and importance_mode to do anything")
-
-
-@attrs.frozen(kw_only=True)
-class DpoConfig:
-    """Direct preference optimization."""
-
-    beta: float = field(default=0.1, validator=positive)
-    """Scales the margin. A higher one keeps the model closer to where it started."""
 
 
 @attrs.frozen(kw_only=True)
