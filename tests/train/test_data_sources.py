@@ -147,6 +147,21 @@ def test_a_sampler_resumes_exactly(settings, keys):
         assert all(line["skipped_rows"] == 0 for line in whole.metrics)
 
 
+def test_when_all_rows_that_fit_are_solved_they_come_back(settings, caplog):
+    data = {"train": [*SUMS[:4], {"prompt": "x" * 300}], "sampler": "drop_solved", "overlong": "skip"}
+    result = train(settings(data=data, reward=lambda completions: [1.0] * len(completions)))
+    assert len(first_samples(result)) == 8
+    assert "Every row counts as solved" in caplog.text
+
+
+def test_the_first_tool_call_is_rendered_before_the_start(settings):
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a" * 100}]
+    calling = [chat[0], {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}]
+    rows = [{"messages": calling if number == 1100 else chat} for number in range(1200)]
+    with pytest.raises(DataError, match=r"the list:row 1101: .* no place for tool calls"):
+        prepare(load_config(settings(algorithm="sft", reward=None, data={"train": rows})))
+
+
 def test_a_function_is_a_curriculum(settings):
     def admits(row, step, pace):
         return int(row["answer"]) < pace * step

@@ -199,7 +199,8 @@ class Algorithm(ABC):
             self.inputs.drawn.append(examples.split.indices[index])
             return picked[-1]
 
-        drawn, self.position = examples.draw(self.position, self.config.prompts_per_step, self.config.seed, pick)
+        count, on_skip = self.config.prompts_per_step, blamed("data.sampler")(self.row_sampler.skipped)
+        drawn, self.position = examples.draw(self.position, count, self.config.seed, pick, on_skip)
         return drawn, len(picked) - len(drawn)
 
     def optimizer_steps_for(self, rows: int) -> int:

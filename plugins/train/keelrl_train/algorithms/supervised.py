@@ -95,7 +95,8 @@ class Supervised(Algorithm):
     def evaluate(self, policy: Policy) -> StepReport:
         if self.held_out is None:
             return StepReport()
-        metrics, overall = {}, Counter[str]()
+        metrics: dict[str, float] = {}
+        overall: Counter[str] = Counter()
         for source, indices in (self.held_out.split.parts() or {"": range(len(self.held_out))}).items():
             totals = self._held_out_sums(policy, self.held_out.chunks(ROWS_AT_ONCE, indices))
             overall.update(totals)

@@ -24,6 +24,7 @@ Example = TypeVar("Example")
 
 ROWS_CHECKED_AHEAD = 1000
 LONGEST_CHECKED_AHEAD = 32
+_KINDS_OF_PIECE = ("'system'", "'tool'", "'tool_calls': [{", "'reasoning_content': '", "</think>")
 
 
 class Overlong(DataError):
@@ -123,7 +124,7 @@ def open_held_out(config: DataConfig) -> Split:
         return open_splits(config)[1]  # type: ignore[return-value]
     given = config.eval
     if isinstance(given, dict) and isinstance(config.train, dict):
-        given = {name: _inheriting(one, config.train.get(name, one)) for name, one in given.items()}
+        given = {name: _inheriting(one, config.train.get(name) or one) for name, one in given.items()}
     return _open(given, config, config.max_eval_rows, "test")
 
 
@@ -165,7 +166,7 @@ def overlong(what: str, tokens: str, limit: int) -> Overlong:
 class Examples(Generic[Example]):
     """A split whose rows are encoded as they are read, so that memory does not grow with the file.
 
-    Before the start, the cheap `check` sees every row. With `check_ahead`, the first and the longest are encoded too.
+    Before the start, the cheap `check` sees every row. With `check_ahead`, the first and the unusual are encoded too.
     """
 
     def __init__(
@@ -179,14 +180,14 @@ class Examples(Generic[Example]):
         self.split = split
         self._encode = encode
         self._config = config
-        longest = heapq.nlargest(LONGEST_CHECKED_AHEAD, self._checked_sizes(check)) if check else []
+        unusual = self._check_all(check) if check else set()
         checked = min(len(self), ROWS_CHECKED_AHEAD if check_ahead else 1)
         skipped = sum(self.get(index) is None for index in range(checked))
         if skipped == len(self):
             raise self._all_overlong()
         if skipped:
             LOGGER.warning("%d of the first %d rows of %s are too long: skipped.", skipped, checked, split.source)
-        for index in sorted(index for _, index in longest if check_ahead and index >= checked):
+        for index in sorted(index for index in unusual if check_ahead and index >= checked):
             self.get(index)
 
     def __len__(self) -> int:
@@ -210,7 +211,12 @@ class Examples(Generic[Example]):
             raise self._all_overlong()
 
     def draw(
-        self, position: int, count: int, seed: int, pick: Callable[[Iterator[int]], int] = next
+        self,
+        position: int,
+        count: int,
+        seed: int,
+        pick: Callable[[Iterator[int]], int] = next,
+        on_skip: Callable[[int], None] = lambda index: None,
     ) -> tuple[list[Example], int]:
         """Return `count` examples from `position` in an endless series of epochs, and the position after them."""
         drawn: list[Example] = []
@@ -229,15 +235,23 @@ class Examples(Generic[Example]):
             misses = misses + 1 if example is None else 0
             if misses >= cycle:
                 raise self._all_overlong()
-            if example is not None:
+            if example is None:
+                on_skip(index)
+            else:
                 drawn.append(example)
         return drawn, position
 
-    def _checked_sizes(self, check: Callable[[Row], object]) -> Iterator[tuple[int, int]]:
+    def _check_all(self, check: Callable[[Row], object]) -> set[int]:
+        """Also return the rows that are most likely to fail later: the longest, and the first of each kind."""
+        longest = [(0, 0)] * LONGEST_CHECKED_AHEAD
+        first_of_kind: dict[tuple[bool, ...], int] = {}
         for index, row in enumerate(self.split.rows.read(self.split.indices)):
             with self._blaming(index):
                 check(row)
-            yield len(str(row)), index
+            text = str(row)
+            heapq.heappushpop(longest, (len(text), index))
+            first_of_kind.setdefault(tuple(mark in text for mark in _KINDS_OF_PIECE), index)
+        return {*first_of_kind.values(), *(index for _, index in longest)}
 
     @contextmanager
     def _blaming(self, index: int) -> Iterator[None]:

@@ -123,8 +123,7 @@ class Renderer(Codec):
         turns = range(max(first_scored, 1), len(messages))
         learned = [turn for turn in turns if messages[turn]["role"] == "assistant" and messages[turn].get("weight", 1)]
         rows = []
-        for row in template.rows(messages, tools, learned):
-            self._within_limit(row.text, "the row")
+        for row in template.rows(messages, tools, learned, partial(self._within_limit, what="the row")):
             if unknown := {row.text[one.stop : one.end] for one in row.replies} - self._stop_tokens:
                 problem = f"this row's chat_template_kwargs make a reply end in {min(unknown)}, where the model goes on"
                 raise DataError(f"{problem}. Set them in data.chat_template_kwargs")
@@ -172,6 +171,7 @@ class Renderer(Codec):
         return Template(template, dialect, Borders(dialect, special, stops, self.tokenizer.eos_token))
 
     def _render(self, variables: Mapping[str, Any], messages: Sequence[Message], **options: Any) -> str:
+        options = {name: value for name, value in options.items() if value is not None}
         try:
             return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, **{**variables, **options}))
         except Exception as error:  # A template is a program, and may raise anything.

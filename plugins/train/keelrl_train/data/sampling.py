@@ -29,6 +29,9 @@ class RowSampler:
     def observe(self, index: int, rewards: Sequence[float]) -> None:
         """Hear what a row's group of responses earned."""
 
+    def skipped(self, index: int) -> None:
+        """Hear that a row was left out for being too long."""
+
     def state(self) -> Any:
         """Return, as JSON, all that it has to remember across a resume."""
 
@@ -57,6 +60,9 @@ class DropSolved(RowSampler):
             self.streaks[index] = self.streaks.get(index, 0) + 1
         else:
             self.streaks.pop(index, None)
+
+    def skipped(self, index: int) -> None:
+        self.streaks[index] = self.times
 
     def state(self) -> Any:
         return sorted(self.streaks.items())

@@ -4,8 +4,8 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
@@ -48,10 +48,13 @@ class Template:
         self._require(self._needed(traced.pieces, messages, len(messages) - is_open))
         return traced.text
 
-    def rows(self, messages: Sequence[Message], tools: Any, learned: Sequence[int]) -> list[TextRow]:
+    def rows(
+        self, messages: Sequence[Message], tools: Any, learned: Sequence[int], check: Callable[[str], object]
+    ) -> list[TextRow]:
         """Render a conversation so that each reply in `learned` is in one row, whole, after all that it answers.
 
-        That is one row, unless the template writes a reply otherwise once later messages follow.
+        That is one row, unless the template writes a reply otherwise once later messages follow. `check` sees each
+        row's text at once, the longest first.
         """
         messages = self._without_stops(messages)
         for turn in learned:
@@ -60,11 +63,13 @@ class Template:
         whole = self._trace(messages, tools)
         spans = self._spans(whole, messages, learned)
         if len(spans) == len(learned):
+            check(whole.text)
             return [TextRow(whole.text, list(spans.values()))]
         rows: list[TextRow] = []
         pending = list(learned)
         while pending:
             row, earlier = self._row_ending_at(pending.pop(), messages, tools, pending)
+            check(row.text)
             pending = [turn for turn in pending if turn not in earlier]
             host = next((one for one in rows if one.text.startswith(row.text[: row.replies[-1].end])), None)
             if host is None:
@@ -187,7 +192,7 @@ class Template:
         if tools and not self.dialect.has_tools:
             _warn_of_hidden_tools(self.name)
         try:
-            return trace(messages, partial(self.dialect.render, tools=tools, **options))
+            return trace(messages, lambda given: self.dialect.render(given, tools=tools, **options))
         except DataError as error:
             raise DataError(f"{self.name} cannot write {self._suspect(messages)}: {error}") from error
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from keelrl_train.data.chat.messages import Message, split_reasoning
+from keelrl_train.data.chat.messages import Message
 
 # A number goes after leading space and tags, which templates trim and test for.
 _LEAD = re.compile(r"\s*(?:<[^<>\s]{1,40}>\s*)?")
@@ -79,8 +79,8 @@ def _planted(message: Message, turn: int, plant: Callable[..., str]) -> Message:
     if message.get("reasoning_content"):
         marked["reasoning_content"] = plant(turn, "reasoning", message["reasoning_content"])
     if message["role"] == "assistant":
-        reasoning, content = split_reasoning(content)
-        marked["content"] = plant(turn, "reasoning", reasoning) + plant(turn, "text", content)
+        reasoning, end, content = content.rpartition("</think>")  # Templates keep what follows the last one.
+        marked["content"] = plant(turn, "reasoning", reasoning + end) + plant(turn, "text", content)
     elif isinstance(content, str):
         marked["content"] = plant(turn, "result" if message["role"] == "tool" else "text", content)
     elif content:

@@ -6,7 +6,6 @@ import marshal
 import mmap
 import tempfile
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,26 +16,31 @@ from keelrl import DataError
 from keelrl_train.data.readers.rows import MAX_COLUMNS, MAX_ROW_SIZE, TOO_LARGE, NumberedRow, Rows
 
 _MARSHAL_VERSION = 2  # The last in which equal values always give equal bytes, as the fingerprint needs.
+_TEXT_SCHEMA = pyarrow.schema({"line": pyarrow.int64(), "row": pyarrow.large_binary()})
 
 
 class TextRows(Rows):
     """The parsed rows of a text file. Each is stored whole, since a column of JSON may hold values of any types."""
 
     def __init__(self, source: str, rows: Iterator[NumberedRow]) -> None:
-        digest, columns = hashlib.sha256(), {}
+        digest, columns = hashlib.sha256(), dict[str, Any]()
 
-        def packed() -> Iterator[dict[str, Any]]:
+        def batches() -> Iterator[Any]:
+            lines, packed, size = [], [], 0
             for line, row in rows:
                 # Only plain values that we have parsed are marshalled: no byte of the user's file is loaded as it is.
                 digest.update(data := marshal.dumps(row, _MARSHAL_VERSION))
                 columns.update(row)
                 if len(columns) > MAX_COLUMNS:
                     raise DataError(f"{source}:{line}: the file is over the limit of {MAX_COLUMNS} columns.")
-                yield {"line": line, "row": data}
+                lines.append(line)
+                packed.append(data)
+                if (size := size + len(data)) > 1 << 20:
+                    yield pyarrow.record_batch([lines, packed], schema=_TEXT_SCHEMA)
+                    lines, packed, size = [], [], 0
+            yield pyarrow.record_batch([lines, packed], schema=_TEXT_SCHEMA)
 
-        stream, schema = packed(), pyarrow.schema({"line": pyarrow.int64(), "row": pyarrow.large_binary()})
-        batches = (pyarrow.RecordBatch.from_pylist(some, schema) for some in iter(lambda: [*islice(stream, 256)], []))
-        self._lines, self._rows = _spooled(batches, schema, source).columns
+        self._lines, self._rows = _spooled(batches(), _TEXT_SCHEMA, source).columns
         super().__init__(source, list(columns), len(self._rows), digest.hexdigest())
 
     def _read(self, position: int) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def json_rows(file: TextIO, path: Path) -> Iterator[NumberedRow]:
             window, end = window[end:] + more, 0  # Now it holds any row that is within the limit.
         gap = _GAP.match(window, end)
         assert gap is not None
-        start, line, marks = gap.end(), line + gap[0].count("\n"), re.sub(r"[\s\ufeff]", "", gap[0])
+        start, line, marks = gap.end(), line + gap[0].count("\n"), "".join(gap[0].replace("\ufeff", "").split())
         is_first, in_array = in_array is None, marks.startswith("[") if in_array is None else in_array
         try:
             if start == len(window):
