@@ -98,11 +98,12 @@ class HybridScheduler(Scheduler):
     ) -> bool:
         if not self.slots.available:
             return False
-        ids, source = sequence.ids(), None
+        ids = sequence.ids()
         # One that needs every page has none to spare for a copy, so it might get fewer cached keys than it asks for.
         matched = (
             self.blocks.cached_length(ids, most_cached) if self.blocks.pages_for(tokens) < self.blocks.capacity else 0
         )
+        source: int | None
         if leader is not None and matched == len(ids):
             resumed, source = matched, self.slots.of[leader]
         else:

@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 
+from keelrl import device
 from keelrl.toolkit.attention import Recurrence, Scan
 from keelrl_dtensor.compat import Kernels
 
@@ -69,6 +70,8 @@ def _delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """Padding neither decays nor writes, so it leaves the state alone."""
     query, key = (part.repeat_interleave(value.shape[2] // part.shape[2], 2) for part in (query, key))
+    if _is_decoding(value) and state is not None and not device.is_accelerator(state):
+        return _delta_step_in_place(state, query, key, value, log_decay, beta), state
     if _is_decoding(value):
         kernel = kernels.delta_rule_step
     else:
@@ -84,6 +87,17 @@ def _delta_rule(
         use_qk_l2norm_in_kernel=True,
     )
     return output, state
+
+
+def _delta_step_in_place(
+    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
+) -> Tensor:
+    """A CPU has no fused kernel, and transformers' own step makes five copies of the state."""
+    query, key, wanted = (part.float().transpose(1, 2) for part in (query, key, value))
+    query, key = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (query, key))
+    state.mul_(log_decay.exp().mT[..., None])
+    state.addcmul_(key.mT, (wanted - key @ state) * beta.mT[..., None])
+    return (query @ state * key.shape[-1] ** -0.5).transpose(1, 2).to(value.dtype)
 
 
 def _state_space(
