@@ -111,7 +111,7 @@ class GenerationConfig:
     backend: str | None = None
     """A separate generator, such as `hf` or `vllm`. By default the policy's own workers sample."""
     refit_transport: str | None = None
-    """The transport to a separate generator: by default `ipc` on one machine, else `collective`."""
+    """The transport to a separate generator: by default `ipc` on one machine or colocated, else `collective`."""
     refit: RefitConfig = field(factory=RefitConfig)
     """Options of that transport."""
     precision: Literal["float32", "bfloat16"] | None = None
