@@ -39,3 +39,18 @@ def test_a_step_stays_within_the_budget(backend, size, gib, prompt, length, keys
     assert (length > plan.micro_batch_tokens) == recomputes
     assert gpu.ledger.peak <= plan.budget
     assert not recomputes or gpu.ledger.peak > 0.5 * plan.budget, "The case is not tight enough to show anything."
+
+
+@pytest.mark.parametrize(("architecture", "lora"), [("gemma2", None), ("gpt_oss", {})])
+def test_caps_and_sinks_cost_little_more_than_plain_attention(architecture, lora, tiny):
+    def peak(name):
+        model = tiny(name, max_position_embeddings=4096)
+        with (
+            simulated_gpu(shapes_only=True) as gpu,
+            keelrl.load_backend("dtensor").from_pretrained(model, lora=lora) as policy,
+        ):
+            gpu.reset()
+            policy.train(keelrl.BatchedDataDict.from_sequences([[5] * 3000]), loss)
+            return gpu.ledger.peak
+
+    assert peak(architecture) < 3 * peak("llama")

@@ -53,6 +53,10 @@ def _on_meta(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         return _with_dynamic_shape(operator, args, kwargs)
     if operator.name == "histc":  # Its meta kernel takes integers only from CUDA.
         return torch.empty(operator.named(args, kwargs)["bins"], dtype=args[0].dtype, device=_META)
+    if operator.name == "_grouped_mm" and args[0].dtype == torch.float32:  # CUDA has this, but its meta kernel not.
+        left, right, ends = *args[:2], operator.named(args, kwargs).get("offs")
+        groups = [] if left.ndim != right.ndim else [len(left if ends is None else ends)]
+        return torch.empty(*groups, left.shape[-2], right.shape[-1], device=_META)
     in_place = operator.name.endswith("_") and torch.Tag.inplace_view not in operator.call.tags
     if operator.writes and not in_place:  # It may change a tensor's layout, or write to `out`.
         return operator.call(*map_tensors(_to_meta, args), **map_tensors(_to_meta, kwargs))
