@@ -119,6 +119,15 @@ def test_a_tool_call_that_the_client_respells_still_continues(served_tools):
     assert [message["role"] for message in episode.conversation] == ["user", "assistant", "tool", "assistant"]
 
 
+def test_a_huge_result_in_a_later_turn_is_an_over_long_prompt(served):
+    with recording(served, says_a_then_b) as (episode, client):
+        chat = partial(client.chat.completions.create, model="")
+        reply = chat(messages=[user("1")]).choices[0].message
+        with pytest.raises(openai.BadRequestError, match=r"prompt has more.*context_length_exceeded"):
+            chat(messages=[user("1"), reply, user("x" * 15_000_000)])
+    assert episode.turns == 1
+
+
 def test_a_finished_episodes_key_is_dead(served):
     with recording(served) as (_, client):
         client.models.list()

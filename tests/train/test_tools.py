@@ -9,13 +9,15 @@ import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from keelrl import ConfigError, DataError
+from keelrl import Completion, ConfigError, DataError
 from keelrl_train import train
-from keelrl_train.config.sections import DataConfig
+from keelrl_train.config.sections import DataConfig, EnvironmentConfig, TrainConfig
 from keelrl_train.data.rendering import Renderer
 from keelrl_train.rollout.calls import Caller
 from keelrl_train.rollout.drivers import at_once
 from keelrl_train.rollout.parsing import Reply, ReplyParser, ToolCall
+from keelrl_train.rollout.play import Play, Prompt, Rules
+from keelrl_train.rollout.sessions import Sessions
 from keelrl_train.rollout.tools import Toolbox
 from tests.train.support import read_jsonl, write_jsonl
 from tests.train.tool_model import double, write_tool_model
@@ -120,6 +122,32 @@ def test_a_damaged_reply_never_raises_and_plain_text_is_no_call(name):
         assert all(isinstance(each.name, str) and isinstance(each.arguments, dict) for each in reply.calls)
 
 
+@pytest.mark.parametrize("name", STOPS)
+def test_whatever_the_model_writes_the_episode_goes_on_and_it_reads_each_result(name):
+    renderer, chance = renderer_for(name), random.Random(name)
+    call = ToolCall("search", {"query": "x", "limit": 1})
+    text = (
+        as_written(renderer, name, Reply("", "Hm.", [call]))[1] or as_written(renderer, name, Reply("", "", [call]))[1]
+    )
+
+    async def sample(ids, seed):
+        start = chance.randrange(len(text))
+        reply = renderer.encode(
+            text[:start] + chance.choice(["", "["]) + text[start + chance.randrange(4) :] + STOPS[name]
+        )
+        return Completion(reply, [0.0] * len(reply))
+
+    config = TrainConfig(policy={"model_name": name}, data={"train": ""}, tools=[search])
+    rules, results = Rules(renderer, Sessions(config), "prompt", 10**6, EnvironmentConfig()), []
+    for _ in range(6):
+        play = Play(Prompt({"prompt": "Find it."}), 0, rules)
+        at_once(play.run(sample, Caller(None)))
+        news = [message for message in play.episode.conversation if message["role"] == "tool"]
+        assert len(re.findall("(?<!Type)Error: ", renderer.decode(play.episode.ids, keep_special=True))) == len(news)
+        results += news
+    assert results
+
+
 def test_one_malformed_call_leaves_the_others_and_nothing_is_evaluated():
     good = '<tool_call>{"name": "search", "arguments": {"limit": "3"}}</tool_call>'
     bad = ["{oops", '{"arguments": {}}', '{"name": "search", "arguments": [1]}', "[" * 5000]
@@ -135,7 +163,7 @@ def test_one_malformed_call_leaves_the_others_and_nothing_is_evaluated():
 
 def test_older_mistral_models_write_a_list_of_calls():
     renderer = renderer_for("qwen3")
-    renderer.tokenizer.chat_template = (TEMPLATES / "mistral_v2.jinja").read_text()
+    renderer.tokenizer.chat_template = "[TOOL_CALLS]"
     text = '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "123456789"}, {"name": "g", "arguments": {}}]'
     assert parse(renderer, text).calls == [ToolCall("f", {"a": 1}), ToolCall("g", {})]
 

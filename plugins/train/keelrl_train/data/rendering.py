@@ -135,14 +135,14 @@ class Renderer(Codec):
     ) -> list[int]:
         """Return the tokens between a sampled reply to `history` and the next reply. The reply is never rendered."""
         if isinstance(observation, str):
-            return self.continuation(observation)
+            return self.continuation(self._within_limit(observation, "the observation"))
         if isinstance(history, str):
             raise DataError("An environment's observation can be messages only if its prompt is.")
         (template, tools), before = self._template(tools), as_messages(history, "")
         before = before[:-1] if before[-1]["role"] == "assistant" else before  # The model went on with that one.
         messages = [*before, *as_messages([reply or REPLY], ""), *as_messages(observation, "user")]
         last = self.tokenizer.convert_ids_to_tokens(last_token)
-        text = template.after_reply(messages, len(before), tools, last)
+        text = self._within_limit(template.after_reply(messages, len(before), tools, last), "the observation")
         if last in template.borders.stops and (ids := self.encode(last + text))[:1] == [last_token]:
             return ids[1:]
         return self.continuation(text)

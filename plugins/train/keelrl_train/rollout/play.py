@@ -122,9 +122,10 @@ class Play:
             episode.conversation.append(message)
             if feedback.done:
                 return
-            observation = feedback.observation
-            bridge = session.renderer.bridge(history, episode.ids[-1], observation, session.tools, message)
-            if episode.turns >= options.max_turns or len(episode.ids) + len(bridge) >= limit:
+            observation, bridge = feedback.observation, None
+            with suppress(Overlong):
+                bridge = session.renderer.bridge(history, episode.ids[-1], observation, session.tools, message)
+            if bridge is None or episode.turns >= options.max_turns or len(episode.ids) + len(bridge) >= limit:
                 episode.truncated = True
                 return
             episode.append(bridge)
