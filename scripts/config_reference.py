@@ -13,6 +13,8 @@ import attrs
 from keelrl import PolicyConfig, discovery
 from keelrl.schema import unstructure
 from keelrl_train import TrainConfig
+from keelrl_train.config.sections import DataConfig
+from keelrl_train.config.sources import SourceConfig
 
 INTRODUCTION = """# Configuration
 
@@ -24,7 +26,8 @@ wrong type, is an error that names it.
 
 
 def field_docs(cls: type) -> dict[str, str]:
-    body = ast.parse(inspect.getsource(cls)).body[0].body
+    owners = [owner for owner in reversed(cls.__mro__) if attrs.has(owner)]
+    body = [line for owner in owners for line in ast.parse(inspect.getsource(owner)).body[0].body]
     return {
         field.target.id: " ".join(after.value.value.split())
         for field, after in itertools.pairwise(body)
@@ -59,6 +62,8 @@ def tables(cls: type, path: str) -> Iterator[str]:
     docs, nested = field_docs(cls), {}
     rows = ["| Key | Type | Default | Meaning |", "|---|---|---|---|"]
     for field in attrs.fields(attrs.resolve_types(cls)):
+        if cls is TrainConfig and field.name == "sections":
+            continue
         if cls is PolicyConfig and field.name == "sections":
             hook = "keelrl_config_sections"
             nested |= {name: discovery.load(hook, name) for name in discovery.names(hook)}
@@ -66,6 +71,11 @@ def tables(cls: type, path: str) -> Iterator[str]:
         rows.append(f"| `{field.name}` | {type_name(field.type)} | {default_text(field)} | {docs[field.name]} |")
         if section := nested_class(field.type):
             nested[field.name] = section
+    if cls is TrainConfig:
+        algorithms = {name: discovery.load("keelrl_algorithms", name) for name in discovery.names("keelrl_algorithms")}
+        nested |= {name: kind.config_section for name, kind in algorithms.items() if kind.config_section}
+    if cls is DataConfig:
+        nested["train.NAME"] = SourceConfig
     yield f"## {f'`{path}`' if path else 'Top level'}\n\n" + "\n".join(rows)
     for name, section in nested.items():
         yield from tables(section, f"{path}.{name}".lstrip("."))

@@ -48,7 +48,7 @@ def test_exact_takes_a_number_as_people_write_it_and_text_as_it_is():
 def test_each_gsm8k_solution_is_right_by_itself_and_wrong_when_changed():
     """Set GSM8K_JSONL to the path of the data set's test.jsonl or train.jsonl."""
     if "GSM8K_JSONL" not in os.environ:
-        pytest.skip("GSM8K_JSONL does not name a file")
+        pytest.fail("Set GSM8K_JSONL to the path of GSM8K's test.jsonl.")
     solutions = [json.loads(line)["answer"] for line in Path(os.environ["GSM8K_JSONL"]).read_text().splitlines()]
     assert [line for line, score in enumerate(math(solutions, solutions), 1) if score != 1] == []
     changed = [f"{solution}1" for solution in solutions]

@@ -46,7 +46,7 @@ class Exchange:
             self._end()
             raise
         # This also returns once the response has been sent, so every way out leads through `_end`.
-        self._watching = asyncio.create_task(http.receive())
+        self._watching = asyncio.ensure_future(http.receive())
         self._watching.add_done_callback(lambda _: self._end())
         if self._request.stream:
             return StreamingResponse(self._stream(), media_type="text/event-stream")

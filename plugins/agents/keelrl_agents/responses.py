@@ -77,7 +77,7 @@ class ChatWriter(Writer):
         )
 
     def piece(self, piece: Completion) -> Json:
-        text, events, news = self.choice.add(piece), [], dict.fromkeys(self._sent, "")
+        text, events, news = self.choice.add(piece), list[Json](), dict.fromkeys(self._sent, "")
         parser, self._parser = self._parser, None
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             events, self._parser = parser.feed(text) if parser else [], parser

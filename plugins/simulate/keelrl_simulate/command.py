@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import attrs
 import typer
@@ -38,7 +38,13 @@ def simulate(
     """Estimate whether a job fits on a GPU, by running its code on shapes alone. Exits with 1 if it does not."""
     is_run = Path(model).suffix.lower() in (".yaml", ".yml")
     job = (jobs.of_run if is_run else jobs.of_model)(model, keys or [], jobs.memory_of(gpu))
-    given = {"gpus": gpus, "rows": rows, "group": group, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+    given: dict[str, Any] = {
+        "gpus": gpus,
+        "rows": rows,
+        "group": group,
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": new_tokens,
+    }
     job = attrs.evolve(job, reference=job.reference or reference, **{k: v for k, v in given.items() if v is not None})
 
     from keelrl_simulate.estimate import estimate

@@ -81,7 +81,7 @@ class _Call:
 
     def _frames_from(self, frame: FrameType | None) -> list[FrameType]:
         """List the callee's frames, or none where it must not be broken off."""
-        frames = []
+        frames: list[FrameType] = []
         while frame is not None and frame.f_code.co_name != _TRADES_WEIGHTS:
             if frame is self._frame:
                 return frames

@@ -77,8 +77,8 @@ class TreeAttention:
         plain = not (options.needs_scores or options.reach.chunk) and key.shape == value.shape
         calls: list[Callable[[Tensor, Tensor, Tensor], Tensor]]
         if plain and (kernel := varlen.fused_kernel(value.device, value.dtype, value.shape[-1])):
-            settings = {"scale": options.scale, "window": options.reach.window}
-            calls = [partial(batch.attend, kernel, **settings) for batch in self._varlen]
+            scale, window = options.scale, options.reach.window
+            calls = [partial(batch.attend, kernel, scale=scale, window=window) for batch in self._varlen]
         elif plain and options.reach.covers(self._longest) and self._nodes:
             return attend_by_node(self._nodes, query, key, value, options.scale)
         else:

@@ -71,7 +71,7 @@ class _Reader:
 
     def read(self) -> AdapterFolder:
         self._refuse_variants()
-        tensors, replaced = self._tensors(), {}
+        tensors, replaced = self._tensors(), dict[str, Tensor]()
         for key in list(tensors):
             if match := _FACTOR.fullmatch(key):
                 other = key[: match.end("path")] + key[match.end("path") :].replace("A", "B")

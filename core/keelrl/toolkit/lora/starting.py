@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 from keelrl.config import LoraConfig
 from keelrl.errors import ConfigError
@@ -44,7 +45,7 @@ def start_from(folder: AdapterFolder, shards: Iterable[Shard], config: LoraConfi
             _merge_into(shard, folder)
         return
     # Where the folder's rank is lower, the rest of A keeps its random start, and that of B its zeros.
-    values = {}
+    values: dict[str, Tensor] = {}
     for adapter, (down, up) in folder.adapters.items():
         values |= dict(zip(factor_names(adapter), (down, up * (config.rank / config.alpha)), strict=True))
     for shard in shards:

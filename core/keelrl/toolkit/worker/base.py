@@ -129,7 +129,7 @@ class PolicyWorker(ABC):
         """Return what the plan leaves for the built-in sampler's cache, if there is a plan."""
         if self.memory is not None and not self.memory.kv_cache_bytes:
             raise DoesNotFit(advice.sampler_problem(self.memory))
-        return self.memory and self.memory.kv_cache_bytes
+        return None if self.memory is None else self.memory.kv_cache_bytes
 
     def load_of(self, pack: Pack) -> Load:
         """Return a pack's size as the memory plan counts it."""

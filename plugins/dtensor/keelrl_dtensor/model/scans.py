@@ -97,7 +97,8 @@ def _delta_step_in_place(
     query, key = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (query, key))
     state.mul_(log_decay.exp().mT[..., None])
     state.addcmul_(key.mT, (wanted - key @ state) * beta.mT[..., None])
-    return (query @ state * key.shape[-1] ** -0.5).transpose(1, 2).to(value.dtype)
+    output: Tensor = query @ state * key.shape[-1] ** -0.5
+    return output.transpose(1, 2).to(value.dtype)
 
 
 def _state_space(

@@ -39,7 +39,7 @@ def gradients_to_host(weights: Sequence[Weight]) -> Iterator[None]:
         for weight in weights:
             if weight.master is not None:
                 move = partial(_move_gradient, weight.master)
-                hooks.enter_context(weight.tensor.register_post_accumulate_grad_hook(move))  # type: ignore[no-untyped-call]
+                hooks.enter_context(weight.tensor.register_post_accumulate_grad_hook(move))
         yield
 
 

@@ -121,7 +121,9 @@ class StageAdapters(Adapters):
         """Only the product with A crosses between ranks. A factor that each rank uses in part sums its gradient."""
         if not self.enabled:
             return result
-        (output, bias), group, down, up = result, self._group_of(module), layer.down, layer.up
+        (output, bias), group = result, self._group_of(module)
+        down: Tensor = layer.down
+        up: Tensor = layer.up
         is_expert = getattr(module, "is_expert", False)
         splits_tokens = group.size() > 1 and module.config.sequence_parallel and not is_expert
         if group.size() > 1 and (splits_tokens or is_expert):

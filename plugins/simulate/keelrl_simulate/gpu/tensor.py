@@ -22,14 +22,14 @@ class SimTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, plain: Tensor, device: torch.device = DEVICE) -> Self:
-        self: Self = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        self: Self = Tensor._make_wrapper_subclass(
             cls, plain.shape, plain.stride(), plain.storage_offset(), dtype=plain.dtype, device=device
         )
         self.plain = plain
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(each is not cls for each in types):  # A DTensor, say, must unwrap itself first.
             return NotImplemented
         return run(op, *args, **kwargs or {})
@@ -48,7 +48,7 @@ class SimTensor(Tensor):
     def untyped_storage(self) -> Any:
         return _Storage(self.plain.untyped_storage(), self.device)
 
-    def set_(self, source: Any = None, *layout: Any) -> Self:  # type: ignore[override]
+    def set_(self, source: Any = None, *layout: Any) -> Self:
         if not isinstance(source, _Storage):
             raise NotImplementedError("The simulated GPU's `set_` takes only the storage of another of its tensors.")
         self.data = SimTensor(self.plain.new_empty(0, device=source.plain.device).set_(source.plain, *layout))
@@ -121,8 +121,8 @@ def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     tensors = tensors_in(args, kwargs)
     on_host = [tensor for tensor in tensors if tensor.is_cpu]
     from_device = len(on_host) < len(tensors)
-    target: torch.device = args[0].device if operator.name == "copy_" else kwargs.get("device")
-    target = target or (DEVICE if from_device else HOST)
+    named = args[0].device if operator.name == "copy_" else kwargs.get("device")
+    target: torch.device = named or (DEVICE if from_device else HOST)
     if target.type == "meta":
         return op(*map_tensors(_unwrap, args), **kwargs)
     if from_device:

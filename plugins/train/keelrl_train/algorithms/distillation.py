@@ -9,8 +9,9 @@ from torch import Tensor
 from keelrl import BatchedDataDict, ConfigError, LossFunction, Policy, PolicyConfig
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.algorithms.base import Inputs
-from keelrl_train.algorithms.grpo import Grpo, Rollout
+from keelrl_train.algorithms.grpo import Grpo
 from keelrl_train.algorithms.losses import Share, scored_tokens
+from keelrl_train.rollout.groups import Rollout
 from keelrl_train.timing import Stopwatch
 
 _LEAST_REST = 1e-7  # What float32 can tell from nothing, beside a total of 1.

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -45,7 +45,7 @@ _MEANS_OVER_TOKENS = {"mismatch": "mismatch_sum", "kl": "kl_sum", "clip_fraction
 class Grpo(Algorithm):
     """Samples and scores groups of episodes. A subclass changes `advantages`, `batch`, `self.loss` or `learn`."""
 
-    joints = ("loss", "advantage")
+    joints: ClassVar[tuple[str, ...]] = ("loss", "advantage")
     needs_reward = True
 
     def __init__(self, inputs: Inputs) -> None:

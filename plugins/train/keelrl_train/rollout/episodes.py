@@ -61,7 +61,8 @@ class Episode(TokenRow):
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "Episode":
-        return cls(**saved | {"earlier_rows": [TokenRow(**row) for row in saved.get("earlier_rows", ())]})
+        rows: dict[str, Any] = {"earlier_rows": [TokenRow(**row) for row in saved.get("earlier_rows", ())]}
+        return cls(**saved | rows)
 
     @property
     def prompt_length(self) -> int:

@@ -108,7 +108,9 @@ class GRPOTrainer:
         """Train in a new folder `run-N` of `output_dir`, or go on in the newest or the given one."""
         if self.result is not None:
             raise ConfigError("This trainer has trained. To go on from there, give a new one the saved model.")
-        folder = _run_folder(Path(self.args.output_dir), resume_from_checkpoint or self.args.resume_from_checkpoint)
+        folder = _run_folder(
+            Path(str(self.args.output_dir)), resume_from_checkpoint or self.args.resume_from_checkpoint
+        )
         self._events.reset()
         self.result = train(self.config, output_dir=folder, callbacks=[self._events, *self.config.callbacks])
         if not self.state.global_step:  # It was finished already.
@@ -121,7 +123,7 @@ class GRPOTrainer:
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
         """Score one greedy completion of each row: by the trained model, or before `train` by the given one."""
-        keys = self.config.to_dict() | {"keep_best": None}
+        keys: dict[str, Any] = self.config.to_dict() | {"keep_best": None}
         keys["data"]["eval"] = self.eval_dataset if eval_dataset is None else eval_dataset
         if self.result is not None:
             del keys["policy"]  # The export brings its own.
@@ -130,7 +132,7 @@ class GRPOTrainer:
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Copy the trained model and its tokenizer there. With `peft_config` it is the adapters alone, as in TRL."""
-        trained, target = self._trained(), Path(output_dir or self.args.output_dir)
+        trained, target = self._trained(), Path(output_dir or str(self.args.output_dir))
         source = trained.with_name("adapter") if self.config.policy.lora else trained
         with disk_errors(target):
             shutil.copytree(source, target, dirs_exist_ok=True)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-import attrs
 import torch
 from transformers import AutoModelForSequenceClassification
 
@@ -33,8 +32,8 @@ class ModelTerm(Term):
         with torch.device("meta"):
             head = getattr(self._build("from_config", model.hf_config), "score", None)
         self._is_value_head = isinstance(head, torch.nn.Linear) and head.out_features == 1 and head.bias is None
-        own = {"function": self._score, "model": None, "label": config.label or "model", "policy": {}}
-        super().__init__(attrs.evolve(config, **own, class_name=None), split, "", "keelrl", progress)
+        as_function = RewardConfig(function=self._score, weight=config.weight, label=config.label or "model")
+        super().__init__(as_function, split, "", "keelrl", progress)
         self._keys, self._name = config.policy, f"reward-{zlib.crc32(repr([name, config.policy]).encode()):08x}"
 
     def begin(self, columns: Columns) -> Callable[[], Scores]:

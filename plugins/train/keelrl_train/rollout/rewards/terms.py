@@ -112,7 +112,7 @@ class Term:
                 scores.append({self.label: self.config.failed_score, f"{self.label}/failed": 1.0})
             else:
                 failures = {} if self.config.failed_score is None else {f"{self.label}/failed": 0.0}
-                scores.append(self._scores(*outcome, count=1)[0] | failures)
+                scores.append(self._scores(outcome[0], outcome[1], count=1)[0] | failures)
         return scores
 
     def _takes(self, name: str) -> bool:
