@@ -64,10 +64,11 @@ def test_a_private_name_is_found_however_it_is_reached(source):
     "plugin", [each for each in PLUGINS if each.name != "keelrl_train"], ids=lambda path: path.name
 )
 def test_a_plugin_that_extends_train_takes_only_its_public_names(plugin):
-    import keelrl_train
+    import keelrl_train.serving
 
+    public = {(module.__name__, name) for module in (keelrl_train, keelrl_train.serving) for name in module.__all__}
     used = {pair for file in plugin.rglob("*.py") for pair in names_from("keelrl_train", file.read_text())}
-    assert used <= {("keelrl_train", name) for name in keelrl_train.__all__}
+    assert used <= public
 
 
 def test_the_top_layer_is_short_enough_to_read():
