@@ -43,13 +43,12 @@ def scaled_dot_product_attention(
     flash = attn_mask is None and query.dtype in _HALVES and key.shape == value.shape
     fused = query.ndim == 4 and ((flash and enable_gqa) or query.shape[1] == key.shape[1])
     spare = key.shape[-1] - value.shape[-1]
-    output: Tensor
     if not fused or spare < 0 or dropout_p or (attn_mask is not None and attn_mask.requires_grad):
         arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-        output = aten._scaled_dot_product_attention_math(*arguments, scale=scale, enable_gqa=enable_gqa)[0]
-        return output
+        plain: Tensor = aten._scaled_dot_product_attention_math(*arguments, scale=scale, enable_gqa=enable_gqa)[0]
+        return plain
     widened = pad(value, (0, spare)) if spare else value
-    output = _flash(query, key, widened, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    output: Tensor = _flash(query, key, widened, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
     return output[..., :-spare] if spare else output
 
 

@@ -54,7 +54,7 @@ def _on_meta(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     if operator.name == "histc":  # Its meta kernel takes integers only from CUDA.
         return torch.empty(operator.named(args, kwargs)["bins"], dtype=args[0].dtype, device=_META)
     if operator.name == "_grouped_mm" and args[0].dtype == torch.float32:  # CUDA has this, but its meta kernel not.
-        left, right, ends = *args[:2], operator.named(args, kwargs).get("offs")
+        left, right, ends = args[0], args[1], operator.named(args, kwargs).get("offs")
         groups = [] if left.ndim != right.ndim else [len(left if ends is None else ends)]
         return torch.empty(*groups, left.shape[-2], right.shape[-1], device=_META)
     in_place = operator.name.endswith("_") and torch.Tag.inplace_view not in operator.call.tags
@@ -82,7 +82,7 @@ def _with_dynamic_shape(operator: Operator, args: Any, kwargs: dict[str, Any]) -
 
 
 def _skipped_collective(operator: Operator, args: Any) -> Any:
-    work = torch._C._distributed_c10d.FakeWork().boxed()  # type: ignore[attr-defined]
+    work = torch._C._distributed_c10d.FakeWork().boxed()
     return (args[0], work) if len(operator.call._schema.returns) == 2 else work
 
 
