@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import keelrl
 from keelrl.layout import Box
-from tests.lora.checks import check_lora
+from tests.lora.checks import assert_same_weights, check_lora, train_with_dropout
 from tests.lora.layouts_on_ranks import shared_model
 from tests.megatron.parity import assert_balances, assert_calibrates, assert_matches, rows, write_model
 
@@ -104,3 +104,12 @@ def test_a_refit_selects_what_each_destination_holds(split, cluster, shared_path
 def test_lora_under_tensor_parallelism(cluster, shared_path):
     model = shared_model(shared_path / "model", "qwen2_moe")
     check_lora(model, shared_path, cluster, "megatron", parallel={"tensor": 2})
+
+
+def test_lora_s_dropout_is_the_same_in_a_prefix_that_runs_once(cluster, shared_path):
+    model = shared_model(shared_path / "model", "llama")
+    keys = {"parallel": {"tensor": 2}, "megatron": {"recompute": "layers"}, "max_tokens_per_micro_batch": 60}
+    assert_same_weights(
+        train_with_dropout(model, shared_path / "once", cluster, "megatron", **keys),
+        train_with_dropout(model, shared_path / "apart", cluster, "dtensor", share_prefixes=False),
+    )

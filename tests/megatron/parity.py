@@ -65,6 +65,15 @@ def rows():
     return batch
 
 
+def prompted_rows():
+    """Two prompts of 13 tokens with four responses each, of which 20 tokens hold only one."""
+    generator = torch.Generator().manual_seed(2)
+    prompts, tails = (torch.randint(VOCAB, size, generator=generator).tolist() for size in ((2, 13), (8, 5)))
+    batch = keelrl.BatchedDataDict.from_sequences([[*prompts[row % 2], row, *tails[row]] for row in range(8)])
+    batch["token_mask"] = (torch.arange(19) > 13).expand(8, -1).float()
+    return batch
+
+
 def likelihood(logprobs, data, _rows, tokens):
     return -(logprobs * data["token_mask"]).sum() / tokens, {}
 
@@ -92,16 +101,23 @@ def assert_same_weights(policy, model, folder, atol=1e-5):
 
 
 def assert_matches(model, folder, cluster=None, **keys):
-    """Compare scoring, sampling and two steps. AdamW's large epsilon makes an update proportional to its gradient."""
+    """Compare scoring, sampling and two steps, in the second of which prompts span micro-batches.
+
+    AdamW's large epsilon makes an update proportional to its gradient.
+    """
     update = {"lr": 0.5, "eps": 1.0, "weight_decay": 0.01}
     keys = {"optimizer": update, "max_tokens_per_micro_batch": 20, "generation": {"max_new_tokens": 5}} | keys
     batch, optimizer = rows(), torch.optim.AdamW(model.parameters(), **update)
     with keelrl.load_backend("megatron").from_pretrained(folder, cluster, **keys) as policy:
         before = expected_logprobs(model, batch["input_ids"], batch["input_lengths"]).detach()
         torch.testing.assert_close(policy.get_logprobs(batch)["logprobs"], before, atol=2e-5, rtol=0)
-        for _ in range(2):
-            norm = float(policy.train(batch, likelihood)["grad_norm"])
-            torch.testing.assert_close(norm, expected_step(model, optimizer, batch), atol=0, rtol=1e-4)
+        for data in (batch, prompted_rows()):
+            step = policy.train(data, likelihood)
+            norm = float(step["grad_norm"])
+            torch.testing.assert_close(norm, expected_step(model, optimizer, data), atol=0, rtol=1e-4)
+        parallel, ranks = policy.config.parallel, cluster.world_size() if cluster else 1
+        prompts = 8 if parallel.pipeline > 1 else max(2, ranks // (parallel.tensor * parallel.context))
+        assert step["forwarded_tokens"] == prompts * 13 + 8 * 5
         assert_same_weights(policy, model, folder.with_name(f"{folder.name}-trained"))
         torch.testing.assert_close(policy.get_reference_policy_logprobs(batch)["logprobs"], before, atol=2e-5, rtol=0)
 

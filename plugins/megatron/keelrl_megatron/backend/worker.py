@@ -61,6 +61,7 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         return Placement(
             replica=parallel_state.get_data_parallel_rank(),
             reports=last_stage.post_process and last_stage.tp_group.rank() == last_stage.cp_group.rank() == 0,
+            keeps_prefixes=self._pipeline.keeps_prefixes,
             pass_multiple=self.config.parallel.pipeline if len(self._stages) > 1 else 1,
             frozen_weights=self.lora_adapters is not None,
         )
