@@ -30,23 +30,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_LAZY_MODULES = {
-    "BatchedDataDict": "keelrl.data",
-    "CheckpointEngine": "keelrl.checkpoint_engine",
-    "Cluster": "keelrl.cluster",
-    "Completion": "keelrl.completions.result",
-    "GenerationDatumSpec": "keelrl.data",
-    "GenerationInterface": "keelrl.interfaces",
-    "GenerationOutputSpec": "keelrl.data",
-    "LocalCluster": "keelrl.toolkit.clusters.local",
-    "LossFunction": "keelrl.interfaces",
-    "Policy": "keelrl.policy.driver",
-    "PolicyInterface": "keelrl.interfaces",
-    "RayVirtualCluster": "keelrl.toolkit.clusters.ray",
-    "TorchrunCluster": "keelrl.toolkit.clusters.torchrun",
-    **{name: f"keelrl.{name}" for name in ("distributed", "flops", "refit", "testing")},
-}
-
 __all__ = [
     "BatchedDataDict",
     "CheckpointEngine",
@@ -85,4 +68,4 @@ __all__ = [
     "unregister",
 ]
 
-__getattr__ = lazy_exports(__name__, _LAZY_MODULES)
+__getattr__ = lazy_exports(__name__, {name: f".{name}" for name in ("distributed", "flops", "refit", "testing")})

@@ -1,7 +1,11 @@
 """Re-export names from a package's root without importing their modules, and torch with them, at discovery."""
 
+import ast
+import sys
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from keelrl.compat import moved_names
@@ -9,16 +13,24 @@ from keelrl.compat import moved_names
 __all__ = ["lazy_exports"]
 
 
-def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """Return a `__getattr__` for `package` that takes each name in `modules` from the module given for it.
+def lazy_exports(package: str, modules: Mapping[str, str] | None = None) -> Callable[[str], Any]:
+    """Return a `__getattr__` for `package` that carries out its imports under `if TYPE_CHECKING:` on first use.
 
-    It also finds the released names that have moved out of `package`.
+    `modules` has further names, each with its module. Released names that have moved out of `package` are found too.
     """
 
     def get(name: str) -> Any:
-        if name not in modules:
+        home = (modules or {}).get(name) or _imported_from(package).get(name)
+        if home is None:
             return moved_names(package)(name)
-        module = import_module(modules[name], package)
+        module = import_module(home, package)
         return module if module.__name__ == f"{package}.{name}" else getattr(module, name)
 
     return get
+
+
+@cache
+def _imported_from(package: str) -> dict[str, str]:
+    nodes = ast.walk(ast.parse(Path(str(sys.modules[package].__file__)).read_bytes()))
+    imports = (node for node in nodes if isinstance(node, ast.ImportFrom) and node.module not in (None, package))
+    return {alias.name: "." * node.level + str(node.module) for node in imports for alias in node.names}

@@ -30,15 +30,4 @@ __all__ = [
 ]
 
 # Lazy, so that the mixins and the planner can be used without transformers.
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        **dict.fromkeys(("Holding", "Manifest", "Need", "Slot", "TensorSpec", "is_kv_scale"), ".manifest"),
-        **dict.fromkeys(("RolloutSetup", "RolloutWorker"), ".rollout"),
-        "PolicyCheckpointEngineMixin": ".rpc",
-        "ShardSendMixin": ".mixins",
-        "RefitReport": ".synchronizer",
-        "RolloutGenerator": ".generator",
-        "plan_refit": ".planner",
-    },
-)
+__getattr__ = lazy_exports(__name__)

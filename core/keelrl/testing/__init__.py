@@ -11,13 +11,4 @@ if TYPE_CHECKING:
 
 __all__ = ["PolicyConformance", "TransportConformance", "check_policy", "check_transport", "tiny_model"]
 
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "PolicyConformance": ".policy",
-        "check_policy": ".policy",
-        "tiny_model": ".models",
-        "TransportConformance": ".transport",
-        "check_transport": ".transport",
-    },
-)
+__getattr__ = lazy_exports(__name__)

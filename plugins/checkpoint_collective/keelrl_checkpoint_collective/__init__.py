@@ -9,4 +9,4 @@ if TYPE_CHECKING:
 
 __all__ = ["CollectiveEngine"]
 
-__getattr__ = lazy_exports(__name__, {"CollectiveEngine": ".engine"})
+__getattr__ = lazy_exports(__name__)

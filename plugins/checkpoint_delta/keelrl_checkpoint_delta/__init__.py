@@ -9,4 +9,4 @@ if TYPE_CHECKING:
 
 __all__ = ["DeltaEngine"]
 
-__getattr__ = lazy_exports(__name__, {"DeltaEngine": ".engine"})
+__getattr__ = lazy_exports(__name__)

@@ -9,4 +9,4 @@ if TYPE_CHECKING:
 
 __all__ = ["IpcEngine"]
 
-__getattr__ = lazy_exports(__name__, {"IpcEngine": ".engine"})
+__getattr__ = lazy_exports(__name__)

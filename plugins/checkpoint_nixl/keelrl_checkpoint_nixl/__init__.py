@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 
 __all__ = ["NixlEngine", "maybe_preinit_nixl_checkpoint_engine"]
 
-__getattr__ = lazy_exports(__name__, {"NixlEngine": ".engine"})
+__getattr__ = lazy_exports(__name__)

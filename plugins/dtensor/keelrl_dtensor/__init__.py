@@ -13,7 +13,4 @@ if TYPE_CHECKING:
 
 __all__ = ["DTensorCheckpointEngineSendMixin", "DTensorConfig", "HfGeneration", "HfPolicy", "LoraConfig"]
 
-__getattr__ = lazy_exports(
-    __name__,
-    {"DTensorCheckpointEngineSendMixin": ".weights.refit", "HfGeneration": ".generator", "HfPolicy": ".policy"},
-)
+__getattr__ = lazy_exports(__name__)

@@ -33,18 +33,4 @@ __all__ = [
     "initialize_distributed",
 ]
 
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "Family": ".families.family",
-        "MegatronCheckpointEngineSendMixin": ".backend.worker",
-        "MegatronConfig": ".config",
-        "MegatronPolicy": ".backend.policy",
-        **dict.fromkeys(("Columns", "QueryGroups", "Rows", "Vocabulary", "Whole"), ".families.weights"),
-        **dict.fromkeys(("GPTConfig", "T5Config"), ".model.configs"),
-        **dict.fromkeys(("_get_model_type", "get_model_from_config"), ".setup.models"),
-        **dict.fromkeys(
-            ("_initialize_tp_communicators", "_set_random_seed", "initialize_distributed"), ".setup.parallel"
-        ),
-    },
-)
+__getattr__ = lazy_exports(__name__)

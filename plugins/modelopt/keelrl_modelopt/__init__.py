@@ -27,15 +27,4 @@ __all__ = [
     "symlink_pre_quantized_model",
 ]
 
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        **dict.fromkeys(("get_modelopt_checkpoint_dir", "symlink_pre_quantized_model"), ".cache"),
-        **dict.fromkeys(("MAX_OUTPUT_LEN", "MAX_SEQ_LEN", "_DictDataset", "get_tokenizer"), ".calibration.data"),
-        "ModelOptConfig": ".config",
-        "export_quantized": ".ptq.export",
-        "get_forward_loop_func": ".calibration.forward_loop",
-        "quantization_layer_spec": ".calibration.megatron_models",
-        "quantize_model": ".calibration.quantizing",
-    },
-)
+__getattr__ = lazy_exports(__name__)

@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 
 __all__ = ["DeviceError", "simulated_gpu"]
 
-__getattr__ = lazy_exports(__name__, {"DeviceError": ".gpu.rules", "simulated_gpu": ".gpu.accelerator"})
+__getattr__ = lazy_exports(__name__)

@@ -40,26 +40,4 @@ __all__ = [
     "train",
 ]
 
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "Algorithm": "keelrl_train.algorithms.base",
-        "DpoLoss": "keelrl_train.algorithms.losses",
-        "Environment": "keelrl_train.rollout.environment",
-        "Feedback": "keelrl_train.rollout.environment",
-        "Grpo": "keelrl_train.algorithms.grpo",
-        "GrpoLoss": "keelrl_train.algorithms.losses",
-        "Interrupted": "keelrl_train.run.signals",
-        "Rollout": "keelrl_train.rollout.groups",
-        "Run": "keelrl_train.run.callbacks",
-        "Sft": "keelrl_train.algorithms.supervised",
-        "RowSampler": "keelrl_train.data.sampling",
-        "SftLoss": "keelrl_train.algorithms.losses",
-        "StepReport": "keelrl_train.algorithms.base",
-        "TrainConfig": "keelrl_train.config.sections",
-        "TrainResult": "keelrl_train.loop",
-        "evaluate": "keelrl_train.evaluation",
-        "load_config": "keelrl_train.config.loading",
-        "train": "keelrl_train.loop",
-    },
-)
+__getattr__ = lazy_exports(__name__)

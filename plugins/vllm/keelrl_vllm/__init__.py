@@ -10,4 +10,4 @@ if TYPE_CHECKING:
 
 __all__ = ["VllmConfig", "VllmGeneration"]
 
-__getattr__ = lazy_exports(__name__, {"VllmGeneration": ".generator"})
+__getattr__ = lazy_exports(__name__)

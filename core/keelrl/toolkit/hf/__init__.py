@@ -22,16 +22,4 @@ __all__ = [
 ]
 
 # Lazy, so that weights can be read without importing transformers.
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "Pretrained": ".pretrained",
-        "VALUE_WEIGHT": ".value_head",
-        "load_value_head": ".value_head",
-        "SavedPart": ".parts",
-        "model_tensors": ".parts",
-        "saved_parts": ".parts",
-        "auto_class": ".skeleton",
-        "meta_model": ".skeleton",
-    },
-)
+__getattr__ = lazy_exports(__name__)

@@ -2,4 +2,4 @@
 
 from keelrl.lazy import lazy_exports
 
-__getattr__ = lazy_exports(__name__, {})  # For the names of the released module that this package replaces.
+__getattr__ = lazy_exports(__name__)  # For the names of the released module that this package replaces.
