@@ -19,17 +19,7 @@ if TYPE_CHECKING:
     from keelrl.checkpoint_engine import CheckpointEngine
     from keelrl.interfaces import GenerationInterface, PolicyInterface
 
-__all__ = [
-    "hooks",
-    "load",
-    "load_backend",
-    "load_generator",
-    "load_reward",
-    "load_transport",
-    "names",
-    "register",
-    "unregister",
-]
+__all__ = ["hooks", "load", "names"]
 
 LOGGER = logging.getLogger(__name__)
 
