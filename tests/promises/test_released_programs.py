@@ -1,6 +1,7 @@
 """Programs and plugins that were written against the release run on today's code."""
 
 import importlib
+import sys
 
 import pytest
 
@@ -68,3 +69,21 @@ def test_every_moved_module_leads_somewhere():
     assert StemKeys is PrefixKeys
     with pytest.raises(ImportError, match="NoSuchName"):
         from keelrl.toolkit.stems import NoSuchName  # noqa: F401
+
+
+def test_a_folder_left_behind_for_its_bytecode_hides_no_moved_module(tmp_path, monkeypatch):
+    import keelrl_train
+
+    (tmp_path / "readers" / "__pycache__").mkdir(parents=True)
+    monkeypatch.setattr(keelrl_train, "__path__", [*keelrl_train.__path__, str(tmp_path)])
+    monkeypatch.delitem(sys.modules, "keelrl_train.readers", raising=False)
+    assert importlib.import_module("keelrl_train.readers").open_rows([{"prompt": "a"}])[0] == {"prompt": "a"}
+
+
+def test_a_plain_module_can_export_lazily(tmp_path, monkeypatch):
+    source = "from keelrl.lazy import lazy_exports\n__getattr__ = lazy_exports(__name__, {'sqrt': 'math'})"
+    (tmp_path / "exports_lazily.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    from exports_lazily import sqrt
+
+    assert sqrt(9) == 3

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
@@ -20,7 +20,7 @@ def moved_names(module: str) -> Callable[[str], Any]:
 
     def get(name: str) -> Any:
         # The import system asks for a submodule before it imports it.
-        is_submodule = f"{module}.{name}" in MODULES or PathFinder.find_spec(name, sys.modules[module].__path__)
+        is_submodule = f"{module}.{name}" in MODULES or _exists(name, vars(sys.modules[module]).get("__path__", ()))
         if not name.startswith("__") and not is_submodule:
             for home in map(import_module, MODULES.get(module, "").split()):
                 if hasattr(home, NAMES.get(name, name)):
@@ -44,12 +44,17 @@ def renamed_members(cls: Class) -> Class:
     return cls
 
 
+def _exists(name: str, path: Sequence[str] | None) -> bool:
+    """A folder that git left behind for its `__pycache__` would import as an empty package, but has no origin."""
+    return bool(getattr(PathFinder.find_spec(name, path), "origin", None))
+
+
 class _MovedModules(Loader):
-    def find_spec(self, name: str, *_search: object) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in MODULES else None
+    def find_spec(self, name: str, path: Sequence[str] | None, *_target: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in MODULES and not _exists(name, path) else None
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = moved_names(module.__name__)
 
 
-sys.meta_path.append(_MovedModules())  # Last, so that a module that exists is never hidden.
+sys.meta_path.insert(0, _MovedModules())
