@@ -64,6 +64,19 @@ def test_a_shorthand_survives_a_change_inside_its_section(tmp_path):
         assert load_config(file, "policy.scheduler.warmup_steps=5", "environment.max_turns=9", *reward) == config
 
 
+def test_a_teacher_and_a_named_source_survive_a_change_inside_them(tmp_path):
+    (file := tmp_path / "run.yaml").write_text(
+        "{policy: {model_name: m}, teacher: big, data: {train: {sums: s, code: {source: c, reward: exact}}}}"
+    )
+    sources = {"sums": {"prompt_key": "q"}, "code": {"reward": {"weight": 2}}}
+    config = load_config(file, teacher={"beta": 0.5}, data={"train": sources})
+    assert (config.teacher.model_name, config.teacher.beta) == ("big", 0.5)
+    assert (config.data.train["sums"].source, config.data.train["sums"].prompt_key) == ("s", "q")
+    assert config.data.train["code"].reward == {"function": "exact", "weight": 2}
+    overrides = ("teacher.beta=0.5", "data.train.sums.prompt_key=q", "data.train.code.reward.weight=2")
+    assert load_config(file, *overrides) == config
+
+
 def test_paths_in_a_file_are_beside_it_and_overrides_are_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = load_config(EXAMPLES / "calculator.yaml", "data.eval=data/arithmetic_eval.jsonl")

@@ -29,8 +29,11 @@ SHORTHANDS = {
     "reward": "function",
     "environment": "factory",
     "agent": "function",
+    "teacher": "model_name",
+    "data.NAME": "source",
+    "data.NAME.reward": "function",
 }
-"""The sections that may be given as one value, with the key that it stands for."""
+"""The sections that may be given as one value, with the key that it stands for. `data.NAME` is any named source."""
 
 _TOO_DEEP = f"nested beyond the limit of {MAX_DEPTH} levels"
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False, ".inf": float("inf")}
@@ -53,6 +56,10 @@ def apply_overrides(config: dict[str, Any], overrides: Sequence[str]) -> dict[st
     for override in overrides:
         _apply(override, config)
     return config
+
+
+def shorthand_key(section: str) -> str | None:
+    return SHORTHANDS.get(re.sub(r"^data\.(train|eval)\.[^.]+", "data.NAME", section))
 
 
 def _read(path: Path) -> str:
@@ -138,7 +145,7 @@ def _apply(override: str, config: dict[str, Any]) -> None:
         inner = holder[slot] if isinstance(holder, list) else holder.get(slot)
         if inner is None or isinstance(inner, str):
             section = ".".join(part for part in sections[:depth] if not part.isdigit())
-            inner = holder[slot] = {} if inner is None else {SHORTHANDS.get(section, "name"): inner}
+            inner = holder[slot] = {} if inner is None else {shorthand_key(section) or "name": inner}
         if not isinstance(inner, dict | list):
             raise ConfigError(f"{label} goes into {key}, which is {inner!r} and has no keys.")
         holder = inner

@@ -8,7 +8,7 @@ from typing import Any
 
 from keelrl import ConfigError, discovery
 from keelrl.schema import marked, unstructure
-from keelrl_train.config.files import SHORTHANDS, read_config
+from keelrl_train.config.files import read_config, shorthand_key
 from keelrl_train.config.sections import FAMILY, GrpoConfig, TrainConfig
 
 ConfigSource = TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -53,10 +53,10 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any], prefix: str = "")
     merged = dict(base)
     for key, value in changes.items():
         before, section = base.get(key), f"{prefix}{key}"
-        if section == "reward" and isinstance(value, Mapping) and "model" in value and not isinstance(before, Mapping):
+        if key == "reward" and isinstance(value, Mapping) and "model" in value and not isinstance(before, Mapping):
             before = None
-        if section in SHORTHANDS and (isinstance(before, str) or callable(before)):
-            before = {SHORTHANDS[section]: before}
+        if (inner := shorthand_key(section)) and (isinstance(before, str | os.PathLike) or callable(before)):
+            before = {inner: before}
         if isinstance(value, Mapping) and isinstance(before, Mapping):
             value = merge(before, value, f"{section}.")
         merged[key] = value
