@@ -113,7 +113,7 @@ def interruptible(function: Callable[[], T], seconds: float = math.inf) -> T:
 
 
 def _in_thread(function: Callable[[], T], seconds: float) -> T:
-    future = start_thread(function, "keelrl-user-code")
+    future = start_thread(function, "user-code")
     try:
         future.exception(seconds)
     except TimeoutError:
@@ -133,7 +133,7 @@ def _ticking(call: _Call) -> Iterator[None]:
 
     handler = signal.signal(_TICK, call.on_tick)
     timer = signal.setitimer(signal.ITIMER_VIRTUAL, TICK_SECONDS, TICK_SECONDS)
-    watching = start_thread(watch, "keelrl-deadline")
+    watching = start_thread(watch, "deadline")
     try:
         yield
     finally:

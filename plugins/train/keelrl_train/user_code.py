@@ -126,7 +126,7 @@ def event_loop(anew: bool = False) -> asyncio.AbstractEventLoop:
 @cache
 def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    start_thread(loop.run_forever, "keelrl-async")
+    start_thread(loop.run_forever, "async")
     return loop
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import attrs
 from attrs import field
 
-from keelrl.schema import non_negative, positive, require
-
-_share = require(lambda value: 0 <= value <= 1, "from 0 to 1")
+from keelrl.schema import non_negative, positive
+from keelrl_train.config.objectives import share
 
 
 @attrs.frozen(kw_only=True)
@@ -19,7 +18,7 @@ class TeacherConfig:
     """A name on the Hugging Face Hub, or a folder."""
     top_k: int = field(default=32, validator=positive)
     """Compare the teacher's likeliest tokens, this many, and the sum of the rest."""
-    beta: float = field(default=1.0, validator=_share)
+    beta: float = field(default=1.0, validator=share)
     """1 is the reverse KL divergence, 0 the forward one, and a share between is Jensen-Shannon's."""
     weight: float = field(default=1.0, validator=positive)
     """Multiplies the divergence in the loss."""
@@ -31,9 +30,9 @@ class TeacherConfig:
 class PpoConfig:
     """The critic and its advantages. The policy's loss follows `grpo`."""
 
-    gamma: float = field(default=1.0, validator=_share)
+    gamma: float = field(default=1.0, validator=share)
     """The discount for each sampled token."""
-    lam: float = field(default=0.95, validator=_share)
+    lam: float = field(default=0.95, validator=share)
     """GAE's lambda: 1 trusts the rewards alone, and 0 the critic."""
     value_clip: float | None = field(default=0.2, validator=positive)
     """A value gains nothing by moving further than this in one step. None turns that off."""

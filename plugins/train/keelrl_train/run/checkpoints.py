@@ -71,7 +71,7 @@ class Checkpoints:
             staging = commit.enter_context(checkpoint.atomic_folder(self.path_of(step), marker=STATE))
             written = policy.start_checkpoint(staging, staging)
             finish = partial(self._finish, commit.pop_all(), written, staging, {"step": step, "state": state})
-        self._saving = start_thread(finish, "keelrl-checkpoint", daemon=False)
+        self._saving = start_thread(finish, "checkpoint", daemon=False)
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
