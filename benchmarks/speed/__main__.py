@@ -1,104 +1,102 @@
-"""Run each side of each comparison in turn, in a process of its own, and print ratios as a table and as JSON."""
+"""Run each side of each case in turn, in a process of its own. Each result is printed and stored as it comes.
+
+A side that is not run keeps its stored result, if that was for the same model and data, and ratios use it.
+"""
 
 import argparse
 import json
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.speed.cases import CASES, SIDES, sides_of, speedup
 from benchmarks.speed.isolation import measure
-from benchmarks.speed.rollout import at_first_release
-from benchmarks.speed.workloads import WORKLOADS, rows_of
+from benchmarks.speed.workloads import MODEL, WORKLOADS, Inputs, Workload
 
-HEADLINES = ("zero-shot", "few-shot")
-VARIANTS = {"without oneDNN": "with_keelrl:run_without_onednn", "without CPU tuning": "with_keelrl:run_untuned"}
-
-
-def beside_trl(name: str, gsm8k: str | None) -> dict:
-    workload, rows = WORKLOADS[name], rows_of(WORKLOADS[name], gsm8k)
-
-    def compared(theirs: dict, ours: dict) -> dict:
-        ratio = theirs["seconds"] / ours["seconds"]
-        if name == "uneven":  # The two sides draw different responses, so compare the time for a token.
-            ratio *= ours["response_length"] / theirs["response_length"]
-        return {"baseline": theirs, "keelrl": ours, "ratio": ratio, "target": workload.target}
-
-    theirs, ours = measure("with_trl:run", workload, rows), measure("with_keelrl:run", workload, rows)
-    result = compared(theirs, ours)
-    if workload.samples and workload.exact_length:
-        result["limit"] = measure("parts:matmul_limit", name, gsm8k)
-    variants = {label: compared(theirs, measure(function, workload, rows)) for label, function in VARIANTS.items()}
-    if name in HEADLINES:
-        variants["TRL with vLLM"] = compared(measure("with_trl:run_with_vllm", workload, rows), ours)
-        del variants["TRL with vLLM"]["target"]  # The targets are set against TRL's own sampler.
-    return result | {"variants": variants}
+HEADER = """\
+| Case | Side | Seconds | Peak GiB | Tokens trained, sampled | Speed over the baseline's | keelrl's speed over this |
+|---|---|---|---|---|---|---|"""
 
 
-def pair(function: str, baseline: tuple, ours: tuple, target: float, scale: float = 1) -> dict:
-    sides = {"baseline": measure(function, *baseline), "keelrl": measure(function, *ours)}
-    return sides | {"ratio": scale * sides["baseline"]["seconds"] / sides["keelrl"]["seconds"], "target": target}
+def parse_options() -> argparse.Namespace:
+    sides = "sides:\n" + "\n".join(f"  {side:<13}{meaning}" for side, meaning in SIDES.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=sides, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", default=CASES, help=f"any of {', '.join(CASES)}; by default all")
+    parser.add_argument(
+        "--sides",
+        nargs="+",
+        choices=[*SIDES, "all"],
+        default=["keelrl", "baseline"],
+        metavar="SIDE",
+        help="those to run, of the ones that a case has, or `all`; by default keelrl and baseline",
+    )
+    parser.add_argument("--gsm8k", help="GSM8K's train.jsonl; by default, made-up problems of about its lengths")
+    parser.add_argument("--model", help="a hub name or folder, in place of each case's own model")
+    parser.add_argument("--layers", type=int, help="run only the model's first layers")
+    parser.add_argument("--json", type=Path, default=Path("runs/speed.json"))
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    if options.layers is not None and options.layers < 1:
+        parser.error("--layers must be at least 1")
+    return options
 
 
-def rollout(gsm8k: str | None) -> dict:
-    """vLLM would take many minutes. It is stopped early, and set against keelrl's time for as many tokens."""
-    ours, released = measure("rollout:submitted", None, gsm8k), at_first_release(gsm8k)
-    vllm = measure("rollout:submitted", "vllm", gsm8k, ours["seconds"] / 5)
-    vllm["tokens"] = len(vllm.pop("token_seconds"))
-    as_far = ours | {"seconds": ours.pop("token_seconds")[vllm["tokens"] - 1]}
-    variants = {
-        "vLLM": {"baseline": vllm, "keelrl": as_far, "ratio": vllm["seconds"] / as_far["seconds"], "target": 1},
-        "zero-shot batch": {"ratio": released["zero_shot_seconds"] / ours["zero_shot_seconds"], "target": 1},
-    }
-    ratio = released["seconds"] / ours["seconds"]
-    return {"baseline": released, "keelrl": ours, "ratio": ratio, "target": 1.5, "variants": variants}
+@contextmanager
+def inputs_of(case: str, options: argparse.Namespace) -> Iterator[Inputs]:
+    workload = WORKLOADS.get(case, Workload())
+    layers = options.layers or workload.layers
+    if not (layers or workload.hybrid):
+        yield Inputs(options.model or MODEL, options.gsm8k)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        measure("models:write", workload, options.model, layers, folder)
+        yield Inputs(folder, options.gsm8k)
 
 
-def run_case(name: str, gsm8k: str | None) -> dict:
-    if name == "rollout":
-        return rollout(gsm8k)
-    if name == "sampler":
-        return pair("parts:sampler", ("vllm", gsm8k), ("hf", gsm8k), target=1)
-    if name == "megatron":
-        return pair("parts:training_pass", ("dtensor", 2, gsm8k), ("megatron", 2, gsm8k), target=1 / 1.25)
-    if name == "tenfold":
-        return pair("parts:training_pass", ("dtensor", 2, gsm8k), ("dtensor", 20, gsm8k), target=1, scale=10)
-    if name == "overhead":
-        return {"keelrl": measure("parts:overhead", gsm8k)}
-    if name == "planning":
-        return {"keelrl": measure("parts:planning")}
-    return beside_trl(name, gsm8k)
+def table_row(case: str, side: str, results: dict) -> str:
+    def ratio(one: str, other: str) -> str:
+        known = one != other and one in results and other in results
+        return f"{times:.2f}" if known and (times := speedup(case, results[one], results[other])) else ""
 
-
-def table_row(name: str, result: dict) -> str:
-    def side(key: str) -> str:
-        return f"{result[key]['seconds']:.1f} s, {result[key]['peak_gib']:.1f} GiB" if key in result else ""
-
-    ratio = verdict = limit = ""
-    if "ratio" in result:
-        ratio = f"{result['ratio']:.2f}"
-    if "target" in result:
-        verdict = f"{result['target']:.3g}: {'met' if result['ratio'] >= result['target'] else 'missed'}"
-    if "limit" in result:
-        limit = f"{result['limit']['seconds'] / result['keelrl']['seconds']:.0%}"
-    return f"| {name} | {side('baseline')} | {side('keelrl')} | {ratio} | {verdict} | {limit} |"
+    result = results[side]
+    seconds = f"{result['seconds']:.1f}"
+    if "warm_up_seconds" in result:
+        seconds += f", after {result['warm_up_seconds']:.0f} to warm up"
+    tokens = ", ".join(str(result[key]) for key in ("row_tokens", "sampled_tokens") if key in result)
+    cells = [case, side, seconds, f"{result['peak_gib']:.1f}", tokens, ratio(side, "baseline"), ratio("keelrl", side)]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
-    cases = [*WORKLOADS, "sampler", "rollout", "megatron", "tenfold", "overhead", "planning"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=cases, help=f"any of {', '.join(cases)}; by default all")
-    parser.add_argument("--gsm8k", help="GSM8K's train.jsonl; by default, made-up problems of about its lengths")
-    parser.add_argument("--json", type=Path, default=Path("runs/speed.json"))
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(cases):
-        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    options, failed = parse_options(), []
     options.json.parent.mkdir(parents=True, exist_ok=True)
-    results = {}
-    print("| Case | Baseline | keelrl | Ratio | Target | Of the matmul limit |\n|---|---|---|---|---|---|")
-    for name in options.cases:
-        results[name] = run_case(name, options.gsm8k)
-        variants = {f"{name}, {label}": each for label, each in results[name].get("variants", {}).items()}
-        for label, result in {name: results[name], **variants}.items():
-            print(table_row(label, result), flush=True)
-        options.json.write_text(json.dumps(results, indent=2) + "\n")
+    stored = json.loads(options.json.read_text()) if options.json.exists() else {}
+    settings = {"model": options.model, "layers": options.layers, "gsm8k": options.gsm8k}
+    print(HEADER, flush=True)
+    for case in options.cases:
+        if stored.get(case, {}).get("settings") != settings:
+            stored[case] = {"settings": settings}
+        with inputs_of(case, options) as inputs:
+            sides = sides_of(case, inputs)
+            for side in SIDES if "all" in options.sides else options.sides:
+                try:
+                    result = measure(*sides[side]) if side in sides else None
+                except Exception:  # The other sides take minutes too, and need not be lost.
+                    traceback.print_exc()
+                    failed.append(f"{case} {side}")
+                    continue
+                if result:
+                    stored[case][side] = result
+                    options.json.write_text(json.dumps(stored, indent=2) + "\n")
+                    print(table_row(case, side, stored[case]), flush=True)
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

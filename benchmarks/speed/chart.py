@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from benchmarks.speed.cases import speedup
 from benchmarks.speed.workloads import WORKLOADS
 
 LEFT, FULL, ROW = 100, 440, 52
@@ -19,11 +20,12 @@ def bar(top: int, share: float, colour: str, label: str) -> str:
 
 def draw(results: dict) -> str:
     """Each pair is scaled to its slower side."""
-    names = [name for name in WORKLOADS if name in results]
+    names = [name for name in WORKLOADS if {"baseline", "keelrl"} <= results.get(name, {}).keys()]
     shapes = []
     for row, name in enumerate(names):
         result, top = results[name], 14 + row * ROW
-        ratio, theirs, ours = result["ratio"], result["baseline"]["seconds"], result["keelrl"]["seconds"]
+        theirs, ours = result["baseline"]["seconds"], result["keelrl"]["seconds"]
+        ratio = speedup(name, result["keelrl"], result["baseline"])
         shapes += [
             f'<text x="12" y="{top + 23}" font-weight="600">{name}</text>',
             bar(top, min(1, ratio), "#b4bac2", f"TRL {theirs:.0f} s"),

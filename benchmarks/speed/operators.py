@@ -8,7 +8,7 @@ from torch.profiler import profile
 
 import keelrl
 from benchmarks.speed.parts import prompts_of
-from benchmarks.speed.workloads import MODEL, WORKLOADS
+from benchmarks.speed.workloads import MODEL, WORKLOADS, Inputs
 
 KINDS = {"aten::mm": "weight matmuls", "mkldnn": "weight matmuls", "aten::bmm": "attention", "attention": "attention"}
 
@@ -26,7 +26,8 @@ def profiled(phase: str, work):
 
 def main(name: str, gsm8k: str | None = None) -> None:
     workload = WORKLOADS[name]
-    prompts = keelrl.BatchedDataDict.from_sequences(prompts_of(name, gsm8k)).repeat_interleave(workload.samples)
+    prompts = keelrl.BatchedDataDict.from_sequences(prompts_of(name, Inputs(gsm8k=gsm8k)))
+    prompts = prompts.repeat_interleave(workload.samples)
     lengths = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens * workload.exact_length}
     with keelrl.load_backend("dtensor").from_pretrained(MODEL, init_reference_model=False) as policy:
         output = profiled("sampling", lambda: policy.generate(prompts, **lengths))

@@ -10,19 +10,18 @@ import torch
 
 import keelrl
 from benchmarks.speed import with_keelrl
-from benchmarks.speed.workloads import MODEL, WORKLOADS, rows_of
+from benchmarks.speed.workloads import WORKLOADS, Inputs, rows_of
 from keelrl.flops.devices import measure_matmul_tflops
 from keelrl.testing import tiny_model
-from keelrl.toolkit.cpu.matmul import linear
 from keelrl.toolkit.hf.pretrained import Pretrained
 from keelrl.toolkit.packing.planner import Limits, plan
 
 ZERO_SHOT = WORKLOADS["zero-shot"]
 
 
-def prompts_of(name: str, gsm8k: str | None) -> list[list[int]]:
-    tokenizer = Pretrained.open(keelrl.PolicyConfig(MODEL)).load_tokenizer()
-    rows = rows_of(WORKLOADS[name], gsm8k)
+def prompts_of(name: str, inputs: Inputs) -> list[list[int]]:
+    tokenizer = Pretrained.open(keelrl.PolicyConfig(inputs.model)).load_tokenizer()
+    rows = rows_of(WORKLOADS[name], inputs.gsm8k)
     return [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in rows]
 
 
@@ -32,37 +31,41 @@ def _timed(work) -> float:
     return time.perf_counter() - started
 
 
-def matmul_limit(name: str, gsm8k: str | None) -> dict:
-    """Time the weights' matmuls of a step at this machine's peak: once to sample, and three times to train."""
-    workload, prompts = WORKLOADS[name], prompts_of(name, gsm8k)
-    config = Pretrained.open(keelrl.PolicyConfig(MODEL)).hf_config
+def matmul_limit(name: str, inputs: Inputs) -> dict:
+    """Time the weights' matmuls of a step at torch's peak here: once to sample, and three times to train."""
+    workload, prompts = WORKLOADS[name], prompts_of(name, inputs)
+    config = Pretrained.open(keelrl.PolicyConfig(inputs.model)).hf_config
     attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     trunk = config.num_hidden_layers * config.hidden_size * (attention + 3 * config.intermediate_size)
     prefixes = len({tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt) + 1)})
     responses = workload.prompts * workload.samples * workload.new_tokens
     flops = 4 * 2 * (trunk * (prefixes + responses) + config.hidden_size * config.vocab_size * responses)
-    peak, plain = (max(measure_matmul_tflops(torch.float32, each) for _ in range(10)) for each in (linear, torch.mm))
+    peak = max(measure_matmul_tflops(torch.float32, torch.mm) for _ in range(10))
     return {
         "seconds": flops / peak / 1e12,
         "peak_gflops": peak * 1e3,
-        "torch_mm_gflops": plain * 1e3,
         "prompt_tokens": np.mean([*map(len, prompts)]),
     }
 
 
-def sampler(generator: str | None, gsm8k: str | None) -> dict:
+def sampler(generator: str | None, inputs: Inputs) -> dict:
     """Time the zero-shot batch in a generator: None is the policy's own sampler, which `hf` is too."""
-    config = keelrl.PolicyConfig(MODEL, precision="float32", generation={"min_new_tokens": 64, "max_new_tokens": 64})
-    prompts = keelrl.BatchedDataDict.from_sequences(prompts_of("zero-shot", gsm8k)).repeat_interleave(ZERO_SHOT.samples)
+    with_keelrl.turn_onednn_off()
+    lengths = {"min_new_tokens": ZERO_SHOT.new_tokens, "max_new_tokens": ZERO_SHOT.new_tokens}
+    config = keelrl.PolicyConfig(inputs.model, precision="float32", generation=lengths)
+    prompts = keelrl.BatchedDataDict.from_sequences(prompts_of("zero-shot", inputs)).repeat_interleave(
+        ZERO_SHOT.samples
+    )
     kind = keelrl.load_generator(generator) if generator else keelrl.load_backend("dtensor")
     with kind(keelrl.LocalCluster(), config) as source:
         source.generate(keelrl.BatchedDataDict.from_sequences([[1, 2, 3]]))  # vLLM compiles on its first call.
         return {"seconds": _timed(lambda: source.generate(prompts))}
 
 
-def training_pass(backend: str, copies: int, gsm8k: str | None) -> dict:
+def training_pass(backend: str, copies: int, inputs: Inputs) -> dict:
     """Time a step on `copies` different groups of 8 responses to the first zero-shot prompt."""
-    prompt, generator = prompts_of("zero-shot", gsm8k)[0], torch.Generator().manual_seed(0)
+    with_keelrl.turn_onednn_off()
+    prompt, generator = prompts_of("zero-shot", inputs)[0], torch.Generator().manual_seed(0)
     rows = [
         [100 + copy, *prompt, *torch.randint(40000, (ZERO_SHOT.new_tokens,), generator=generator).tolist()]
         for copy in range(copies)
@@ -75,12 +78,12 @@ def training_pass(backend: str, copies: int, gsm8k: str | None) -> dict:
         return -logprobs.sum() / tokens, {}
 
     keys = {"precision": "float32", "init_reference_model": False, "max_tokens_per_micro_batch": 640}
-    with keelrl.load_backend(backend).from_pretrained(MODEL, **keys) as policy:
+    with keelrl.load_backend(backend).from_pretrained(inputs.model, **keys) as policy:
         policy.train(data.slice(0, 1), loss)  # So that the optimizer's state exists.
-        return {"seconds": _timed(lambda: policy.train(data, loss))}
+        return {"seconds": _timed(lambda: policy.train(data, loss)), "rows": len(rows)}
 
 
-def overhead(gsm8k: str | None) -> dict:
+def overhead(inputs: Inputs) -> dict:
     """Time a whole turn of the zero-shot loop on Ray with next to no model: an upper bound on all but model compute."""
     workload, moments = dataclasses.replace(ZERO_SHOT, steps=6), []
 
@@ -91,7 +94,7 @@ def overhead(gsm8k: str | None) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         tiny_model("llama", folder, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=2048)
         keys = {"cluster": {"bundle_ct_per_node_list": [1]}, "reward": reward}
-        with_keelrl.run(workload, rows_of(workload, gsm8k), folder, **keys)
+        with_keelrl.run(workload, Inputs(folder, inputs.gsm8k), **keys)
     return {"seconds": float(np.median(np.diff(moments)))}
 
 

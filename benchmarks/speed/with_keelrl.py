@@ -1,47 +1,110 @@
-"""A workload through `keelrl train`, with its defaults."""
+"""A workload through `keelrl train`, with its defaults but for oneDNN, which pays only on some processors."""
 
 import json
 import os
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
-from benchmarks.speed.workloads import MODEL, Workload, reward_of
+from transformers.utils import get_json_schema
+
+import keelrl
+from benchmarks.speed import agent
+from benchmarks.speed.workloads import Inputs, Workload, once_warm, reward_of, rows_of, summed
 from keelrl.toolkit.cpu import matmul
-from keelrl_train import train
+from keelrl_dtensor.model import hybrids
+from keelrl_train import Feedback, train
 
 
-def run(workload: Workload, rows: list[dict], model: str = MODEL, **keys) -> dict:
+def turn_onednn_off() -> None:
+    """Multiply with the library that TRL has, for the rest of this process."""
+    patch.object(matmul, "onednn_is_faster", lambda: False).start()
+
+
+def run(workload: Workload, inputs: Inputs, **keys) -> dict:
+    turn_onednn_off()
+    return summed(_steps(workload, rows_of(workload, inputs.gsm8k), inputs.model, **keys))
+
+
+def run_warm(workload: Workload, inputs: Inputs, **policy) -> dict:
+    turn_onednn_off()
+    return once_warm(_steps(workload, 2 * rows_of(workload, inputs.gsm8k), inputs.model, policy))
+
+
+def run_compiled(workload: Workload, inputs: Inputs) -> dict:
+    return run_warm(workload, inputs, compile=True)
+
+
+def run_with_onednn(workload: Workload, inputs: Inputs) -> dict | None:
+    if not matmul.onednn_is_faster():
+        return None
+    return summed(_steps(workload, rows_of(workload, inputs.gsm8k), inputs.model))
+
+
+def run_untuned(workload: Workload, inputs: Inputs) -> dict:
+    """Run without the tricks that pay only on a CPU."""
+    os.environ["KEELRL_CPU_TUNING"] = "0"
+    return run(workload, inputs)
+
+
+def run_on_fallback(workload: Workload, inputs: Inputs) -> dict:
+    """Run a hybrid as one whose recurrent layers have no adapter."""
+    hybrids.ADAPTERS.clear()
+    return run(workload, inputs)
+
+
+class ScriptedTools:
+    def __init__(self, turns: int) -> None:
+        self.tools = [get_json_schema(tool) for tool in agent.TOOLS]
+        self.calls = iter(range(turns - 1))
+
+    def reset(self, row):
+        return row["prompt"]
+
+    def step(self, _reply):
+        if (number := next(self.calls, None)) is None:
+            return Feedback(done=True)
+        return Feedback(agent.AFTER_A_REPLY.format(agent.read_record(number)))
+
+
+def _steps(workload: Workload, rows: list[dict], model: str, policy: dict | None = None, **keys) -> list[dict]:
+    """Train on all the rows, and return the figures of each step."""
     generation = {
         "max_new_tokens": workload.new_tokens,
         "min_new_tokens": workload.new_tokens * workload.exact_length,
         "temperature": workload.temperature,
     }
-    policy = {"model_name": model, "precision": "float32", "optimizer": {"lr": workload.lr}, "generation": generation}
+    common = {"model_name": model, "precision": "float32", "optimizer": {"lr": workload.lr}, "generation": generation}
     grpo = {"samples_per_prompt": workload.samples, "reward": reward_of(workload)}
-    with tempfile.TemporaryDirectory() as folder:
+    if workload.turns > 1:
+        turns = workload.turns
+        grpo["environment"] = {"factory": ScriptedTools, "options": {"turns": turns}, "max_turns": turns}
+
+    backend, row_tokens = keelrl.load_backend("dtensor"), []
+    take_step = backend.train
+
+    def counted(self, batch, *arguments, **keywords):
+        row_tokens.append(int(batch["input_lengths"].sum()))
+        return take_step(self, batch, *arguments, **keywords)
+
+    with tempfile.TemporaryDirectory() as folder, patch.object(backend, "train", counted):
         data = Path(folder, "rows.jsonl")
         data.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-        steps = train(
-            policy=policy,
+        lines = train(
+            policy=common | (policy or {}),
             data={"train": str(data), "shuffle": False},
-            steps=workload.steps,
+            steps=len(rows) // workload.prompts,
             prompts_per_step=workload.prompts,
             checkpoint_every=None,
             output_dir=f"{folder}/run",
             **(grpo if workload.samples else {"algorithm": "sft"}) | keys,
         ).metrics
-    totals = {key: sum(step.get(key, 0) for step in steps) for key in steps[0] if key.startswith("seconds/")}
-    seconds = sum(step["step_seconds"] for step in steps)
-    return {"seconds": seconds, "response_length": steps[0].get("response_length"), **totals}
-
-
-def run_without_onednn(workload: Workload, rows: list[dict]) -> dict:
-    """Run on the matmul library that TRL has."""
-    matmul.onednn_is_faster = lambda: False
-    return run(workload, rows)
-
-
-def run_untuned(workload: Workload, rows: list[dict]) -> dict:
-    """Run without the tricks that pay only on a CPU."""
-    os.environ["KEELRL_CPU_TUNING"] = "0"
-    return run(workload, rows)
+    return [
+        {
+            "seconds": line["step_seconds"],
+            "row_tokens": tokens,
+            "sampled_tokens": round(line.get("response_length", 0) * workload.prompts * workload.samples),
+            **{key: value for key, value in line.items() if key.startswith(("seconds/", "forwarded_tokens"))},
+        }
+        for line, tokens in zip(lines, row_tokens, strict=True)
+    ]

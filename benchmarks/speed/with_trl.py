@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from functools import partial
+from unittest.mock import patch
 
 import torch
 import trl
@@ -11,37 +12,53 @@ import trl.trainer.utils
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from benchmarks.speed.workloads import MODEL, Workload, reward_of
+from benchmarks.speed import agent
+from benchmarks.speed.workloads import Inputs, Workload, once_warm, reward_of, rows_of, summed
 
 
-class StepClock(TrainerCallback):
-    seconds = 0.0
+class StepMeter(TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: list[dict] = []
 
     def on_step_begin(self, *_arguments, **_keywords):
-        self.seconds -= time.perf_counter()
+        self.steps.append({"seconds": -time.perf_counter(), "row_tokens": 0, "sampled_tokens": 0})
 
     def on_step_end(self, *_arguments, **_keywords):
-        self.seconds += time.perf_counter()
+        self.steps[-1]["seconds"] += time.perf_counter()
+
+    def count(self, compute_loss, model, batch, **keywords):
+        for mask in ("attention_mask", "prompt_mask", "completion_mask"):
+            self.steps[-1]["row_tokens"] += int(batch[mask].sum()) if mask in batch else 0
+        if "prompt_mask" in batch:
+            self.steps[-1]["sampled_tokens"] += int((batch["completion_mask"] * batch.get("tool_mask", 1)).sum())
+        return compute_loss(model, batch, **keywords)
 
 
-def run(workload: Workload, rows: list[dict]) -> dict:
-    return _train(workload, rows, generation_kwargs=_least_tokens(workload, "min_new_tokens"))
+def run(workload: Workload, inputs: Inputs) -> dict:
+    return summed(_steps(workload, rows_of(workload, inputs.gsm8k), inputs.model))
 
 
-def run_with_vllm(workload: Workload, rows: list[dict]) -> dict:
+def run_compiled(workload: Workload, inputs: Inputs) -> dict:
+    """TRL compiles the training pass, and never its sampler."""
+    return once_warm(_steps(workload, 2 * rows_of(workload, inputs.gsm8k), inputs.model, torch_compile=True))
+
+
+def run_with_vllm(workload: Workload, inputs: Inputs) -> dict:
     """Sample in a colocated vLLM. Starting it and its first call are outside the time, and the weight sync inside."""
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     from trl.generation import vllm_generation
 
     vllm_generation.LLM = partial(_warm_engine, vllm_generation.LLM)
-    return _train(
+    steps = _steps(
         workload,
-        rows,
+        rows_of(workload, inputs.gsm8k),
+        inputs.model,
         use_vllm=True,
         vllm_mode="colocate",
         vllm_importance_sampling_correction=False,  # It costs a pass for old logprobs, which keelrl does not make.
-        generation_kwargs=_least_tokens(workload, "min_tokens"),
+        generation_kwargs={"min_tokens": workload.new_tokens * workload.exact_length},
     )
+    return summed(steps)
 
 
 def _warm_engine(engine_class, **options):
@@ -53,20 +70,30 @@ def _warm_engine(engine_class, **options):
     return engine
 
 
-def _least_tokens(workload: Workload, keyword: str) -> dict | None:
-    return {keyword: workload.new_tokens} if workload.exact_length else None
+def _as_the_next_call(tokenizer, ids: list[int], prefix: list[int], **_keywords) -> dict:
+    """Read any reply as the script's next call, so that TRL's own tool loop takes every turn."""
+    number = prefix.count(tokenizer.eos_token_id) - 2  # The system's and the user's message end with one too.
+    call = {"type": "function", "function": {"name": agent.read_record.__name__, "arguments": {"number": number}}}
+    return {"role": "assistant", "content": tokenizer.decode(ids), "tool_calls": [call]}
 
 
-def _train(workload: Workload, rows: list[dict], **sampling) -> dict:
+def _steps(workload: Workload, rows: list[dict], model: str, **options) -> list[dict]:
+    """Train on all the rows, and return the figures of each step."""
     # On CUDA, TRL runs the LM head on completion positions only. This gives a CPU the same saving.
     trl.trainer.utils._use_triton = lambda _device: True
-    clock = StepClock()
+    meter = StepMeter()
     parts = {
-        "model": AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-        "processing_class": AutoTokenizer.from_pretrained(MODEL),
+        "model": AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+        "processing_class": AutoTokenizer.from_pretrained(model),
         "train_dataset": Dataset.from_list(rows),
-        "callbacks": [clock],
+        "callbacks": [meter],
     }
+    turn = {"max_new_tokens": workload.new_tokens, "min_new_tokens": workload.new_tokens * workload.exact_length}
+    sampling = {"max_completion_length": workload.new_tokens, "generation_kwargs": turn}
+    if workload.turns > 1:
+        patch("trl.trainer.grpo_trainer.parse_response", _as_the_next_call).start()
+        parts["tools"] = agent.TOOLS
+        sampling |= {"max_completion_length": 4096, "max_tool_calling_iterations": workload.turns - 1}
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "output_dir": folder,
@@ -78,7 +105,7 @@ def _train(workload: Workload, rows: list[dict], **sampling) -> dict:
             "gradient_accumulation_steps": workload.prompts * max(1, workload.samples) // workload.trl_micro_batch,
             "learning_rate": workload.lr,
             "lr_scheduler_type": "constant",
-            "max_steps": workload.steps,
+            "max_steps": len(rows) // workload.prompts,
             "logging_steps": 1,
             "save_strategy": "no",
             "report_to": "none",
@@ -88,14 +115,14 @@ def _train(workload: Workload, rows: list[dict], **sampling) -> dict:
             config = trl.GRPOConfig(
                 **settings,
                 num_generations=workload.samples,
-                max_completion_length=workload.new_tokens,
                 temperature=workload.temperature,
                 beta=0.0,
                 shuffle_dataset=False,
-                **sampling,
+                **sampling | options,
             )
             trainer = trl.GRPOTrainer(args=config, reward_funcs=reward_of(workload), **parts)
         else:
             trainer = trl.SFTTrainer(args=trl.SFTConfig(**settings), **parts)
+        trainer.compute_loss = partial(meter.count, trainer.compute_loss)
         trainer.train()
-    return {"seconds": clock.seconds, "response_length": trainer.state.log_history[0].get("completions/mean_length")}
+    return meter.steps

@@ -11,30 +11,42 @@ QUICKSTART_DATA = Path(__file__).parents[2] / "examples" / "data" / "max_train.j
 
 @dataclass(frozen=True)
 class Workload:
-    target: float
-    """The wanted ratio of TRL's time to ours."""
     prompts: int = 4
     samples: int = 8
     """0 is SFT on the worked answers."""
     new_tokens: int = 64
+    """In each turn."""
     exact_length: bool = True
+    turns: int = 1
     solved_examples: int = 0
     first_problem: int = 0
-    """From GSM8K's row 71, prompts have the lengths that the targets were set for: about 105 and 680 tokens."""
+    """From GSM8K's row 71, prompts have about 105 tokens alone, and 680 after three solved examples."""
     trl_micro_batch: int = 8
     steps: int = 1
     temperature: float = 1.0
     lr: float = 1e-6
     quickstart: bool = False
+    hybrid: bool = False
+    """Run a random Qwen3.5 in place of SmolLM2."""
+    layers: int | None = None
+    """Run only the model's first layers."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model: str = MODEL
+    gsm8k: str | None = None
 
 
 WORKLOADS = {
-    "zero-shot": Workload(2.5, first_problem=71),
-    "few-shot": Workload(7, solved_examples=3, first_problem=71, trl_micro_batch=4),
-    "sft": Workload(1.2, prompts=16, samples=0),
-    "uneven": Workload(1.2, prompts=4, samples=4, new_tokens=256, exact_length=False, trl_micro_batch=4),
+    "zero-shot": Workload(first_problem=71),
+    "few-shot": Workload(solved_examples=3, first_problem=71, trl_micro_batch=4),
+    "agent": Workload(turns=8, new_tokens=24, first_problem=71, trl_micro_batch=4, layers=6),
+    "hybrid": Workload(solved_examples=3, first_problem=71, trl_micro_batch=4, hybrid=True),
+    "sft": Workload(prompts=16, samples=0),
+    "uneven": Workload(prompts=4, samples=4, new_tokens=256, exact_length=False, trl_micro_batch=4),
     "quickstart": Workload(
-        3, new_tokens=2, exact_length=False, steps=15, temperature=0.7, lr=2e-5, quickstart=True, trl_micro_batch=32
+        new_tokens=2, exact_length=False, steps=15, temperature=0.7, lr=2e-5, quickstart=True, trl_micro_batch=32
     ),
 }
 
@@ -67,6 +79,16 @@ def reward_of(workload: Workload):
         return [noise.random() for _ in completions]
 
     return reward
+
+
+def summed(steps: list[dict]) -> dict:
+    return {key: sum(step.get(key, 0) for step in steps) for key in steps[0]}
+
+
+def once_warm(steps: list[dict]) -> dict:
+    """Sum the second of two rounds over the same rows. What the first took longer is the warm-up."""
+    cold, warm = summed(steps[: len(steps) // 2]), summed(steps[len(steps) // 2 :])
+    return warm | {"warm_up_seconds": cold["seconds"] - warm["seconds"]}
 
 
 def _read(path: str | Path) -> list[dict]:
