@@ -14,8 +14,12 @@ from keelrl.testing import check_policy, tiny_model
 from keelrl.testing.batches import MixedLoss, branching_batch
 from keelrl.testing.transport import TransportConformance
 from keelrl.toolkit.attention import varlen
+from tests.dtensor.published import write_wrapper
 
 GROUP = 8
+VLLM_SIZES = {"head_dim": 64, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 128}
+WRAPPERS = {"llama4": {"num_experts_per_tok": 1}, "qwen3_5": {"linear_key_head_dim": 128, "linear_value_head_dim": 128}}
+"""Multimodal models of which the policy builds only the language model, with what vLLM's kernels ask of them."""
 
 
 def conformance(architecture: str, precision: str, scratch: Path) -> None:
@@ -41,17 +45,22 @@ def refit(scratch: Path) -> None:
     torch.testing.assert_close(output["logprobs"][:, 3:], expected[:, 3:], atol=1e-4, rtol=0)
 
 
-def follows_training(generator: str, ranks: int, apart: int, transport: str | None, tensor: int, scratch: Path) -> dict:
+def follows_training(
+    generator: str, ranks: int, apart: int, transport: str | None, tensor: int, scratch: Path, wrapper: str = ""
+) -> dict:
     """Train on Ray, with a generator on the same GPUs or on `apart` others, and compare their logprobs."""
     generation = {"backend": generator, "refit_transport": transport, "max_new_tokens": 4, "refit": {"checksums": True}}
     keys = {"generation": generation, "optimizer": {"name": "sgd", "lr": 1.0}, "max_total_sequence_length": 256}
     keys |= {"vllm": {"tensor_parallel_size": tensor}} if generator == "vllm" else {}
-    model = tiny_model("qwen3", scratch, head_dim=64, hidden_size=128, intermediate_size=256, vocab_size=128)
+    if wrapper:
+        write_wrapper(wrapper, scratch, **VLLM_SIZES | WRAPPERS[wrapper])
+    else:
+        tiny_model("qwen3", scratch, **VLLM_SIZES)
     prompts = keelrl.BatchedDataDict.from_sequences(torch.randint(3, 100, (2 * ranks, 150)))
     with ExitStack() as running:
         cluster = running.enter_context(keelrl.RayVirtualCluster([ranks]))
         keys["generation_cluster"] = running.enter_context(keelrl.RayVirtualCluster([apart])) if apart else None
-        policy = running.enter_context(keelrl.load_backend("dtensor").from_pretrained(model, cluster, **keys))
+        policy = running.enter_context(keelrl.load_backend("dtensor").from_pretrained(scratch, cluster, **keys))
         for _ in range(2):
             output = policy.generate(prompts, min_new_tokens=4)
             rows = {"input_ids": output["output_ids"], "input_lengths": output["unpadded_sequence_lengths"]}

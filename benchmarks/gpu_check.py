@@ -93,6 +93,9 @@ def checks_across_gpus(gpus: int, with_ray: bool) -> Iterator[tuple[str, Callabl
     yield f"{generator} colocated", partial(follows, gpus, 0, None, 1)
     if generator == "vllm" and gpus % 2 == 0:
         yield "vllm colocated, tensor parallel", partial(follows, gpus, 0, None, 2)
+    if generator == "vllm" and find_spec("torchvision"):  # vLLM's wrappers import it. It comes with vLLM on a GPU.
+        for wrapper in gpu_cases.WRAPPERS:
+            yield f"vllm from the wrapper {wrapper}", partial(follows, 1, 0, None, 1, wrapper=wrapper)
     for transport in ("collective", "nixl"):
         if usable(f"checkpoint_{transport}") and gpus > 1:
             yield f"{generator} apart, over {transport}", partial(follows, gpus // 2, gpus - gpus // 2, transport, 1)

@@ -31,11 +31,11 @@ PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json",
 BLOCK = (16, 12)  # It divides none of the sizes.
 
 
-def write_wrapper(kind, folder):
+def write_wrapper(kind, folder, **sizes):
     text, overrides, vision = WRAPPERS[kind]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
-        kind, text_config=tiny_config(text, **overrides).to_dict(), vision_config=dict(vision)
+        kind, text_config=tiny_config(text, **overrides | sizes).to_dict(), vision_config=dict(vision)
     )
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for parameter in model.parameters():

@@ -10,6 +10,7 @@ from keelrl.cli.app import build_app
 from keelrl.testing.batches import MixedLoss
 from keelrl.testing.oracle import load_plain
 from keelrl_modelopt import export_quantized, get_tokenizer, quantize_model
+from tests.lora.test_folders import saved_by_peft
 from tests.modelopt.support import (
     AWQ,
     DATA,
@@ -174,3 +175,11 @@ def test_the_command_leaves_nothing_half_made(tiny, text, tmp_path):
     with pytest.raises(DataError, match="is empty"):
         quantize(tiny("llama"), "--out", tmp_path / "out", "--data", text)
     assert list(tmp_path.iterdir()) == [text]
+
+
+def test_an_adapter_is_refused_rather_than_its_bare_base_quantized(tiny, text, tmp_path):
+    saved_by_peft(tiny("llama"), tmp_path / "adapter")
+    with pytest.raises(ConfigError, match=r"is a LoRA adapter\. Quantize a merged export"):
+        quantize(tmp_path / "adapter", "--out", tmp_path / "out", "--data", text)
+    with pytest.raises(ConfigError, match="modelopt: this starts from a whole model, not an adapter"):
+        quantized_policy(tmp_path / "adapter", INT8, text)

@@ -173,7 +173,10 @@ class RolloutGenerator(GenerationInterface):
     def _whole_version(self) -> int:
         self._require_running()
         if self.version is None:
-            raise RefitError(f"The {self.name} generator has no whole version of the weights until a refit succeeds.")
+            problem = f"The {self.name} generator has no whole version of the weights until a refit succeeds."
+            if self.pretrained.adapter and not self.reads_adapters:
+                problem += f" It cannot read the adapter {self.pretrained.adapter}: use a policy, or a merged export."
+            raise RefitError(problem)
         return self.version
 
     def _call_sampler(self, method: Method, kwargs_per_rank: Sequence[Mapping[str, Any]]) -> tuple[list[Any], int]:

@@ -30,6 +30,7 @@ def engine_arguments(setup: RolloutSetup) -> dict[str, Any]:
         "enable_sleep_mode": setup.colocated and device.has_cuda(),
         "logprobs_mode": "raw_logprobs",
         "skip_tokenizer_init": True,
+        "language_model_only": True,  # A multimodal wrapper's towers are never used, and a refit may not have them.
         "generation_config": "vllm",
         "disable_log_stats": True,
         "use_tqdm_on_load": False,

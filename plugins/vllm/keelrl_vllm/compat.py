@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
@@ -64,6 +64,17 @@ def shut_down(engine: Any) -> None:
     """vLLM's own shutdown also destroys the default process group, which a policy or another engine here may share."""
     engine.model_executor.shutdown()
     gc.unfreeze()
+
+
+def names_in(model: torch.nn.Module, names: Iterable[str]) -> dict[str, str]:
+    """Return what `model` loads each name as. A policy may be only the `language_model` of what vLLM builds."""
+
+    def part(name: str) -> str:
+        return ".".join(name.split(".")[:2])  # Such as model.layers. Below that, vLLM's names are its own.
+
+    inner = getattr(model, "language_model", torch.nn.Module())
+    parts = {part(name) for name, _ in inner.named_parameters(remove_duplicate=False)}
+    return {name: f"language_model.{name}" if part(name) in parts else name for name in names}
 
 
 def repack_cpu_experts(model: torch.nn.Module) -> None:

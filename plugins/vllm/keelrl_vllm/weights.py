@@ -20,6 +20,8 @@ class LiveWeights:
     def __init__(self, worker: Any) -> None:
         self._worker, self._model = worker, worker.get_model()
         self._manifest: Manifest = {}
+        self._names: dict[str, str] = {}
+        """What vLLM calls each tensor of the manifest."""
         self._plan: Any = None
         self._slots: dict[str, Slot] = {}
         self._scales: dict[str, Tensor] = {}
@@ -34,24 +36,27 @@ class LiveWeights:
 
     def load(self, name: str, tensor: Tensor) -> None:
         with set_current_vllm_config(self._worker.vllm_config):
-            reload.load_planned(self._model, self._plan, [(name, tensor)])
+            reload.load_planned(self._model, self._plan, [(self._names[name], tensor)])
 
     def finish(self) -> None:
         """Have vLLM check that no parameter was left out, and put the weights back in its kernels' form."""
         for name in self._slots:
-            for write in self._plan.entries[name].writes or ():
+            for write in self._plan.entries[self._names[name]].writes or ():
                 mark_loaded(self._model, ".".join(filter(None, (write.module, write.tensor))))
         with set_current_vllm_config(self._worker.vllm_config):
             reload.finish_reload(self._model, self._worker.model_config, self._worker.device)
             compat.repack_cpu_experts(self._model)
         for name, scale in self._scales.items():
-            compat.set_kv_scale(self._worker.vllm_config, name, scale.item())
+            compat.set_kv_scale(self._worker.vllm_config, self._names[name], scale.item())
 
     def _trace(self, manifest: Manifest) -> None:
+        names = self._names = compat.names_in(self._model, manifest)
         weights = {name: spec for name, spec in manifest.items() if not is_kv_scale(name)}
-        declared = [ParamMeta(name=name, dtype=spec.dtype, shape=spec.shape) for name, spec in weights.items()]
+        declared = [ParamMeta(name=names[name], dtype=spec.dtype, shape=spec.shape) for name, spec in weights.items()]
         self._plan = reload.plan_loads(self._model, declared)
-        self._slots = {name: self._slot(name, spec) for name, spec in weights.items() if self._plan.get_boxes(name)}
+        self._slots = {
+            name: self._slot(names[name], spec) for name, spec in weights.items() if self._plan.get_boxes(names[name])
+        }
         self._scales = {name: torch.ones(1, device=self._worker.device) for name in manifest if name not in weights}
         self._manifest = manifest
 
