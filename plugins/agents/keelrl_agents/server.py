@@ -13,7 +13,7 @@ from keelrl_agents.app import make_app
 from keelrl_agents.endpoint import Endpoint
 from keelrl_agents.recording import Recording
 from keelrl_agents.session import Session, Submit
-from keelrl_agents.sockets import listen, url_of
+from keelrl_agents.sockets import allow_many_connections, listen, url_of
 from keelrl_train.serving import ChatModel, Episode
 
 
@@ -23,6 +23,7 @@ class Server:
     def __init__(self, model: ChatModel, host: str, port: int) -> None:
         self._model = model
         self._sessions: dict[bytes | None, Session] = {}
+        allow_many_connections()
         listener = listen(host, port)
         self._base_url = f"{url_of(listener)}/v1"
         config = uvicorn.Config(

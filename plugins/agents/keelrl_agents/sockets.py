@@ -1,7 +1,9 @@
 """Where a server listens."""
 
 import ipaddress
+import resource
 import socket
+from contextlib import suppress
 
 from keelrl import ConfigError
 
@@ -20,6 +22,13 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each reply waits 40 ms behind its headers.
     return listener
+
+
+def allow_many_connections() -> None:
+    """Each open episode holds both ends of a connection, and most shells allow a process only 1,024 files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # The system may allow less than the hard limit says.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def url_of(listener: socket.socket) -> str:
