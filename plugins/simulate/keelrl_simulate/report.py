@@ -88,6 +88,8 @@ class Report:
             lines.append(f"It fits with: {self.advice}")
         elif not self.fits:
             lines.append("None of the usual keys makes it fit. Try shorter rows, or a larger GPU.")
+        if self.job.own_generator_gpus:
+            lines.append("These are the GPUs that train. The generator's own are not simulated.")
         if self.job.other_models:
             lines.append(f"Not counted, since each has the GPUs to itself: {', '.join(self.job.other_models)}.")
         return [*lines, "This is an estimate, from a simulated GPU."]
