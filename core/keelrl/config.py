@@ -136,6 +136,8 @@ class GenerationConfig:
     """Rows that one replica decodes at once. Results do not depend on it."""
     kv_cache_bytes: int | None = field(default=None, validator=positive)
     """The most that the built-in engine's cache takes on each device: by default, what the memory plan leaves."""
+    cuda_graphs: bool = True
+    """On a GPU, the built-in engine replays its decoding step as a graph, once that has matched the eager step."""
     concurrent: bool = False
     """A generator on the policy's GPUs samples while it trains, so they divide the memory. `max_staleness` sets it."""
 
@@ -178,6 +180,8 @@ class PolicyConfig:
     """The longest row: by default, the model's limit."""
     share_prefixes: bool = True
     """Compute a prefix that several rows begin with only once."""
+    compile: bool = False
+    """Run the layers through `torch.compile`, in training and sampling. The first run spends minutes on that."""
     optimizer: OptimizerConfig = field(factory=OptimizerConfig)
     """The update rule."""
     scheduler: SchedulerConfig = field(factory=SchedulerConfig)

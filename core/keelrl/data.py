@@ -77,9 +77,9 @@ class BatchedDataDict(dict[str, Any], Generic[Spec]):
 
     def to(self, device: torch.device | str) -> Self:
         """Return a batch whose tensors are on `device`."""
-        return type(self)(
-            {key: value.to(device) if isinstance(value, Tensor) else value for key, value in self.items()}
-        )
+        queued = torch.device(device).type != "cpu"  # An upload need not wait for the device.
+        tensors = {key: each.to(device, non_blocking=queued) for key, each in self.items() if isinstance(each, Tensor)}
+        return type(self)({**self, **tensors})
 
 
 def pad_rows(rows: Sequence[Tensor], value: float = 0) -> Tensor:

@@ -1,7 +1,7 @@
 """What keelrl asks of a device other than the CPU, and CUDA's answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
@@ -16,6 +16,10 @@ class Memory:
     """What this process could still allocate, counting what its allocator has cached."""
     allocated: int
     """What this process's tensors hold."""
+
+
+Recorder = Callable[[Callable[[], torch.Tensor]], Callable[[], torch.Tensor]]
+"""Records the operators of a function, and returns one that launches them all again, on the same memory."""
 
 
 class Accelerator(ABC):
@@ -59,6 +63,10 @@ class Accelerator(ABC):
     def release_cached_memory(self) -> None:
         """Give unused memory back, for other processes."""
 
+    def graph_recorder(self) -> Recorder | None:
+        """Return a new recorder, if this device has graphs. Those of one recorder share memory, and run in turn."""
+        return None
+
 
 class Cuda(Accelerator):
     collective_backend = "nccl"
@@ -99,3 +107,20 @@ class Cuda(Accelerator):
 
     def release_cached_memory(self) -> None:
         torch.cuda.empty_cache()
+
+    def graph_recorder(self) -> Recorder:
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device())
+
+        def record(work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+            graph = torch.cuda.CUDAGraph()
+            # The outer context restores the stream, which a failed capture does not. Other threads may use the GPU.
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                result = work()
+
+            def replay() -> torch.Tensor:
+                graph.replay()
+                return result
+
+            return replay
+
+        return record

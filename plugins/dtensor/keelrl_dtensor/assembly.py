@@ -16,6 +16,7 @@ from keelrl.toolkit.worker import Vocabulary, WorkerSetup
 from keelrl_dtensor import compat
 from keelrl_dtensor.config import DTensorConfig
 from keelrl_dtensor.model import experts
+from keelrl_dtensor.model.fusion import Fusion
 from keelrl_dtensor.model.recompute import Recomputing
 from keelrl_dtensor.model.runner import Runner
 from keelrl_dtensor.model.value_head import ValueHead
@@ -66,7 +67,7 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
         weights, value_weights, adapter_weights = map(offload.with_masters, (weights, value_weights, adapter_weights))
     _narrow(model, [*weights, *value_weights, *adapter_weights], dtype)
 
-    runner, blocks = Runner(model), _find_blocks(model)
+    runner, blocks = Runner(model, Fusion(model, adapters, setup.config.compile)), _find_blocks(model)
     recomputing = Recomputing(blocks)
     if adapters:
         recomputing.as_now = adapters.dropout.as_now
@@ -76,6 +77,7 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
             shard(unit, mesh.fsdp, dtype, options.cpu_offload)
     if mesh.fsdp is None:
         runner.to(device)  # Buffers were made on the host. FSDP moves them itself.
+        runner.fusion.lay_out()
 
     open_files = partial(loading.reader, pretrained, parts, model.base_model_prefix, sharded=mesh.fsdp is not None)
     open_files()(each for weight in weights for each in weight.shards())

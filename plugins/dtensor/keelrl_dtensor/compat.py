@@ -3,13 +3,15 @@
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 _KERNELS = {
     "convolution": "causal_conv1d_fn",
@@ -83,6 +85,26 @@ class Kernels:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         kernel: Callable[..., Any] = getattr(sys.modules[type(self.layer).__module__], _KERNELS[name])
         return kernel
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Return what torch would call around a module's `forward`. It has no public way to ask."""
+    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for kind in kinds for hook in kind.values()]
+
+
+def without_fsdp(units: Iterable[nn.Module]) -> ExitStack:
+    """Keep FSDP from gathering the weights of these units, by setting its two hooks aside (torch 2.11 to 2.14)."""
+    undo = ExitStack()
+    for unit in units:
+        if isinstance(unit, FSDPModule):
+            state = unit._get_fsdp_state()
+            own = {state._pre_forward_hook_handle.id, state._post_forward_hook_handle.id}
+            for name in ("_forward_pre_hooks", "_forward_hooks"):
+                hooks = getattr(unit, name)
+                undo.callback(setattr, unit, name, hooks)
+                setattr(unit, name, OrderedDict((key, hook) for key, hook in hooks.items() if key not in own))
+    return undo
 
 
 def block_class_names(model: Any) -> set[str]:

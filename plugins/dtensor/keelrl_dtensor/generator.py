@@ -27,7 +27,8 @@ class HfRolloutWorker(RolloutWorker):
             share_prefixes=setup.config.share_prefixes,
             max_tokens_per_micro_batch=setup.config.max_tokens_per_micro_batch,
             max_memory_bytes=setup.config.max_memory_bytes,
-            generation={"kv_cache_bytes": setup.config.generation.kv_cache_bytes},
+            compile=setup.config.compile,
+            generation={key: getattr(setup.config.generation, key) for key in ("kv_cache_bytes", "cuda_graphs")},
         )
         plain = WorkerSetup(
             config=config, pretrained=setup.pretrained, init_optimizer=False, init_reference_model=False
@@ -37,6 +38,7 @@ class HfRolloutWorker(RolloutWorker):
         for name, parameter in self._worker.model.named_parameters():
             if not compat.stays_float32(self._worker.model, name):
                 parameter.data = parameter.data.to(self.dtype)
+        self._worker.runner.fusion.lay_out()
 
     def sample(self, requests: Sequence[Request], options: GenerationConfig, greedy: bool) -> list[Response]:
         return passes.generate(self._worker, requests, options, greedy, self.setup.tokenizer, _ANY_VERSION) or []

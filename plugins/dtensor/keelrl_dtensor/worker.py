@@ -34,6 +34,7 @@ from keelrl_dtensor.footprint import footprint
 from keelrl_dtensor.model.experts import experts_cast
 from keelrl_dtensor.model.plain_decoder import PlainDecoder
 from keelrl_dtensor.model.probe import choose_route
+from keelrl_dtensor.model.sampling import SamplingWeights
 from keelrl_dtensor.model.widening import in_float32
 from keelrl_dtensor.parallel.mesh import Mesh, gathered, reshard
 from keelrl_dtensor.weights import offload
@@ -105,6 +106,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         return self._merged_shards(None if exact else self.parts.open_files())
 
     def weights_written(self) -> None:
+        self.engine.drop_cache()
         offload.refresh(self.weights)
 
     def moment_shards(self, moment: Moment) -> Iterator[Shard]:
@@ -115,6 +117,14 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
 
     @contextmanager
     def decoder(self) -> Iterator[Decoder]:
+        limits = micro_batch_limits(self.config, self.placement)
+        if self.route.obstacle is None:
+            kept = self.engine.kept_with_cache
+            if SamplingWeights not in kept:
+                kept[SamplingWeights] = SamplingWeights(self.runner, self.parts.blocks, self.dtype)
+            with kept[SamplingWeights].in_force(), self._autocast(keep_casts=False), tuned_linears(self.model):
+                yield TreeDecoder(self._next_logits, self.device, limits, capturable=self.mesh.tensor is None)
+            return
         with (
             gathered(self.parts.blocks, self.runner),
             self._autocast(),
@@ -122,17 +132,16 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             experts_cast(self.model),
             tuned_linears(self.model),
         ):
-            limits = micro_batch_limits(self.config, self.placement)
-            if self.route.obstacle is None:
-                yield TreeDecoder(self._next_logits, self.device, limits)
-            else:
-                yield PlainDecoder(self.runner, self._whole_logits, self.device, self.route.plain_rules, limits.tokens)
+            yield PlainDecoder(self.runner, self._whole_logits, self.device, self.route.plain_rules, limits.tokens)
 
     def place(self, *, model: bool | None = None, optimizer: bool | None = None) -> None:
         stays_on_host = self.options.cpu_offload and self.mesh.fsdp is not None
         if model is not None and model != self._on_device and not stays_on_host:
             self.optimizer.drop_gradients()
+            self.engine.drop_cache()
             self.runner.to(self.device if model else "cpu")
+            if model and self.mesh.fsdp is None:
+                self.runner.fusion.lay_out()
             self._on_device = model
         if optimizer is not None:
             self.optimizer.place(optimizer)
@@ -213,7 +222,8 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         keys = PrefixKeys(prefix)
         part = PackPart(prefix, self.device, self.mesh.context, observe=pass_options.observe, prefix_keys=keys)
         with self._trunk_autocast():
-            states = self.runner(partial(self.runner.packed_states, part.tokens, part.positions, part))
+            # A copy, since FSDP warns of a view.
+            states = self.runner(lambda: self.runner.packed_states(part.tokens, part.positions, part).clone())
         yield keys
         if pass_options.backward:
             keys.backward(states)

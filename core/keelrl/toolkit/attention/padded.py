@@ -35,9 +35,9 @@ class PaddedBatches:
         query_index = np.concatenate([bucket.query_index.ravel() for bucket in self._buckets])
         key_index = np.concatenate([bucket.key_index.ravel() for bucket in self._buckets])
         own = np.flatnonzero(np.concatenate([bucket.is_own.ravel() for bucket in self._buckets]))
-        self._query_index = torch.from_numpy(query_index).to(device)
-        self._key_index = torch.from_numpy(key_index + pack.prefix_length).to(device)
-        self._output_index = torch.from_numpy(own[np.argsort(query_index[own])]).to(device)
+        self._query_index = torch.from_numpy(query_index).to(device, non_blocking=True)
+        self._key_index = torch.from_numpy(key_index + pack.prefix_length).to(device, non_blocking=True)
+        self._output_index = torch.from_numpy(own[np.argsort(query_index[own])]).to(device, non_blocking=True)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         query_counts = [bucket.query_index.size for bucket in self._buckets]
@@ -75,7 +75,7 @@ class _Bucket:
         self.is_own = (positions >= [[branch.shared] for branch in branches]) & (positions < lengths[:, None])
         self._whole_rows = not firsts.any()
         self._positions = np.minimum(positions, lengths[:, None] - 1)
-        self._positions_on_device = torch.from_numpy(self._positions).to(device)
+        self._positions_on_device = torch.from_numpy(self._positions).to(device, non_blocking=True)
         self._masks: dict[tuple[Reach, int, int, torch.dtype], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -49,8 +49,11 @@ class VarlenBatch:
         keys = [len(branch.path) for branch in branches]
         queries = [len(branch.path) - branch.shared for branch in branches]
         paths = np.concatenate([branch.path for branch in branches])
-        self._key_index = torch.from_numpy(paths + pack.prefix_length).to(device)
-        self._starts = [torch.tensor([0, *np.cumsum(each)], dtype=torch.int32).to(device) for each in (queries, keys)]
+        self._key_index = torch.from_numpy(paths + pack.prefix_length).to(device, non_blocking=True)
+        self._starts = [
+            torch.tensor([0, *np.cumsum(each)], dtype=torch.int32).to(device, non_blocking=True)
+            for each in (queries, keys)
+        ]
         self._longest = max(queries), max(keys)
 
     def attend(

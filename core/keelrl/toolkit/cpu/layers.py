@@ -17,5 +17,11 @@ def tuned_linears(model: nn.Module) -> AbstractContextManager[None]:
     return shadowing((layer, "forward", partial(_forward, layer)) for layer in plain)
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Say whether a module's `forward` is only `linear` with its weight and bias, whether tuned or not."""
+    forward = vars(module).get("forward")
+    return type(module) is nn.Linear and (forward is None or getattr(forward, "func", None) is _forward)
+
+
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)

@@ -15,6 +15,8 @@ _SMALL_WEIGHT = 1 << 16
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `torch.nn.functional.linear`."""
+    if torch.compiler.is_compiling():
+        return _in_a_graph(input, weight, bias)
     if weight.numel() < _SMALL_WEIGHT or not input.numel() or not tunes_for_cpu():
         return torch.nn.functional.linear(input, weight, bias)
     rows = input.reshape(-1, input.shape[-1])
@@ -36,13 +38,20 @@ def onednn_is_faster() -> bool:
     return bool(libraries and capabilities.get("avx512_f") and "AMD" in capabilities.get("cpu_name", ""))
 
 
+def _in_a_graph(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (input.is_cpu and input.dtype == weight.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
+        return torch.nn.functional.linear(input, weight, bias)
+    output: Tensor = torch.ops.keelrl.linear(input.flatten(0, -2), weight).view(*input.shape[:-1], -1)
+    return output if bias is None else output + bias
+
+
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right.T`."""
     exact = left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if not (exact and onednn_is_faster()):
         return left @ right.T
     if torch.is_grad_enabled():
-        product: Tensor = _WithOneDnn.apply(left, right)  # type: ignore[no-untyped-call]
+        product: Tensor = torch.ops.keelrl.linear(left, right)
         return product
     return _onednn(left, right)
 
@@ -61,17 +70,21 @@ def _onednn(left: Tensor, right: Tensor) -> Tensor:
     return product
 
 
-class _WithOneDnn(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, left: Tensor, right: Tensor) -> Tensor:
-        needs_left, needs_right = context.needs_input_grad
-        context.save_for_backward(left if needs_right else None, right if needs_left else None)
-        return _onednn(left, right)
+def _save_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    (left, right), (needs_left, needs_right) = inputs, ctx.needs_input_grad[:2]
+    ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
 
-    @staticmethod
-    def backward(context: Any, by_product: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        left, right = context.saved_tensors
-        return (
-            None if right is None else _onednn(by_product, right.T),
-            None if left is None else _onednn(by_product.T, left.T),
-        )
+
+def _backward(context: Any, by_product: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    left, right = context.saved_tensors
+    return (
+        None if right is None else torch.ops.keelrl.linear(by_product, right.T),
+        None if left is None else torch.ops.keelrl.linear(by_product.T, left.T),
+    )
+
+
+# As an operator, it has a gradient, and a compiled graph leaves the choice of route to each call.
+torch.library.define("keelrl::linear", "(Tensor input, Tensor weight) -> Tensor")
+torch.library.impl("keelrl::linear", "cpu", torch.no_grad()(linear))
+torch.library.register_fake("keelrl::linear", lambda input, weight: input.new_empty(input.shape[0], weight.shape[0]))
+torch.library.register_autograd("keelrl::linear", _backward, setup_context=_save_operands)

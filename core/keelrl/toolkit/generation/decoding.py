@@ -45,8 +45,11 @@ class TreeDecoder:
     The methods of a `Decoder` are for code that wraps this one. They share prefixes too, but know no budget.
     """
 
-    def __init__(self, next_logits: NextLogits, device: torch.device, limits: Limits) -> None:
+    def __init__(self, next_logits: NextLogits, device: torch.device, limits: Limits, capturable: bool = False) -> None:
         self.next_logits, self.device, self.limits = next_logits, device, limits
+        self.capturable = capturable
+        """Whether a CUDA graph may stand for `next_logits`: it calls no other rank, and its weights keep their
+        addresses until the engine's cache is dropped."""
 
     def start(self, prompts: Sequence[Row]) -> Tensor:
         shapes, options = measure(self.next_logits, self.device), GenerationConfig(batch_size=len(prompts))

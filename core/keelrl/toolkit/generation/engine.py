@@ -4,12 +4,15 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
+from keelrl import device
 from keelrl.config import GenerationConfig
 from keelrl.toolkit.generation.blocks import BlockManager
 from keelrl.toolkit.generation.decoding import Decoder, TreeDecoder
+from keelrl.toolkit.generation.graphs import DecodingGraphs
 from keelrl.toolkit.generation.kv_cache import CacheShapes, NextLogits, PagedCache, measure, page_size_for
 from keelrl.toolkit.generation.runners import BatchRunner, PagedRunner
 from keelrl.toolkit.generation.sequence import Decode, Progress, Request, Response, SequenceState, Submission
@@ -19,12 +22,16 @@ from keelrl.toolkit.generation.state_cache import StateCache
 class Engine:
     """The ranks of a replica are given the same calls, and stay in step with no word to each other."""
 
-    def __init__(self) -> None:
+    def __init__(self, graphs: bool = False) -> None:
         self.decode: Decode | None = None
         """For stop strings."""
         self.runner: PagedRunner | BatchRunner | None = None
         self.cache_is_for: object = None
         """What its owner built the cache for, such as a version of the weights."""
+        self.kept_with_cache: dict[object, Any] = {}
+        """Whatever a backend wants to last exactly as long, such as gathered weights."""
+        accelerator = device.current_accelerator()
+        self._graphs = DecodingGraphs(accelerator) if graphs and accelerator and accelerator.has_values else None
         self._open: dict[int, SequenceState] = {}
         self._waiting: deque[SequenceState] = deque()
         self._shapes: CacheShapes | None = None
@@ -55,14 +62,21 @@ class Engine:
             for_pages -= states.slots.capacity * slot_bytes
         blocks = BlockManager(page_size, for_pages // max(page_bytes, 1), decoder.limits.share_prefixes)
         cache = PagedCache(shapes.layers, blocks, decoder.device, page_bytes, states)
-        self.runner = PagedRunner(cache, self._waiting, decoder.limits.share_prefixes)
+        if graphs := self._graphs:
+            graphs.forget()
+        self.runner = PagedRunner(
+            cache, self._waiting, decoder.limits.share_prefixes, graphs if decoder.capturable else None
+        )
 
     def drop_cache(self) -> None:
         """Free the cache, with every prefix in it. Open requests are recomputed when they go on."""
         self._end_batch()
         if self.runner is not None:
             self.runner.suspend()
+        if self._graphs is not None:
+            self._graphs.forget()
         self.runner = None
+        self.kept_with_cache.clear()
 
     def start_batch(self, decoder: Decoder, submissions: Sequence[Submission]) -> None:
         """Open requests wait while a batch runs, so that no timing can change a bit of its result."""

@@ -13,7 +13,6 @@ from keelrl import device
 from keelrl.config import GenerationConfig
 from keelrl.toolkit.attention.tree import AttentionOptions, Reach
 from keelrl.toolkit.generation.plain_route import PlainRoute
-from keelrl.toolkit.generation.sampling import upload
 from keelrl.toolkit.generation.scheduler import Chunk
 from keelrl.toolkit.generation.sequence import Request, SequenceState, Submission
 
@@ -26,16 +25,27 @@ PAGE_SIZE = 256
 class FusedRoute:
     """The tables of one pass, for all layers. `keys` and `values` are transposed views of `[pages, page, H_kv, D]`."""
 
-    def __init__(self, chunks: Sequence[Chunk], where: torch.device) -> None:
-        queries, keys = [end - start for _, start, end in chunks], [chunk.end for chunk in chunks]
-        table = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), np.int32)
-        for row, chunk in zip(table, chunks, strict=True):
-            row[: len(chunk.sequence.pages)] = chunk.sequence.pages
-        parts = [table.ravel(), np.cumsum([0, *queries]), np.cumsum([0, *keys]), np.array(keys)]
-        pages, *self._starts, self._lengths = upload(np.concatenate(parts, dtype=np.int32), where).split(
-            [len(part) for part in parts]
-        )
-        self._table, self._longest = pages.view(table.shape), (max(queries), max(keys))
+    def __init__(self, rows: int, pages: int, longest: tuple[int, int], where: torch.device) -> None:
+        """`longest` bounds the queries and the keys of one of the `rows` sequences."""
+        self._tables = torch.empty(3 * rows + 2 + rows * pages, dtype=torch.int32, device=where)
+        *self._starts, self._lengths, table = self._tables.split([rows + 1, rows + 1, rows, rows * pages])
+        self._table, self._longest = table.view(rows, pages), longest
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk], where: torch.device) -> "FusedRoute":
+        longest = max(end - start for _, start, end in chunks), max(chunk.end for chunk in chunks)
+        route = cls(len(chunks), max(len(chunk.sequence.pages) for chunk in chunks), longest, where)
+        route.load(chunks)
+        return route
+
+    def load(self, chunks: Sequence[Chunk]) -> None:
+        """Fill the tables in place. A row past the last chunk has one query, which sees one key."""
+        table = np.zeros(self._table.shape, np.int32)
+        queries, keys = np.ones((2, len(table)), np.int32)
+        for row, (sequence, start, end) in enumerate(chunks):
+            table[row, : len(sequence.pages)], queries[row], keys[row] = sequence.pages, end - start, end
+        parts = [[0], queries.cumsum(), [0], keys.cumsum(), keys, table.ravel()]
+        self._tables.copy_(torch.from_numpy(np.concatenate(parts, dtype=np.int32)), non_blocking=True)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         output, log_sums = varlen_attn(
@@ -93,7 +103,7 @@ def _agrees_with_plain_route(
         # Large queries make each output that of a few values, so that a wrong page cannot average out.
         query = (4 * torch.randn(1 + 2 * new, heads, width, generator=random)).to(where, dtype)
         options = AttentionOptions(reach=Reach(window=window), sinks=sink_logits)
-        found = FusedRoute(chunks, where)(query, keys, values, options)
+        found = FusedRoute.of(chunks, where)(query, keys, values, options)
         expected = PlainRoute(chunks, heads, keys, options)(query, keys, values, options)
         if not torch.allclose(found.float(), expected.float(), atol=0.06):
             return False

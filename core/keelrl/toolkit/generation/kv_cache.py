@@ -104,8 +104,7 @@ class PagedCache:
 
     def forward(self, next_logits: NextLogits, step: Step, tokens: Tensor | None = None) -> Tensor:
         """Run a step, and return the logits of each sequence that it samples. `tokens` may be on the device already."""
-        self.reserve(self.blocks.touched)
-        self._clear_up_to(self.blocks.touched)
+        self.cover_blocks()
         if tokens is None:
             ids = [sequence.ids(start)[: end - start] for sequence, start, end in step.chunks]
             tokens = upload(np.concatenate(ids), self.device)
@@ -116,6 +115,11 @@ class PagedCache:
         if np.array_equal(rows, np.arange(len(wanted))):
             return logits[: len(step.sampled)]
         return logits[upload(rows, self.device)]
+
+    def cover_blocks(self) -> None:
+        """Have memory for every page that has been given out."""
+        self.reserve(self.blocks.touched)
+        self._clear_up_to(self.blocks.touched)
 
     def reserve(self, pages: int) -> None:
         """Grow to at least `pages`. One tensor moves at a time, and the host pays only for pages that get used."""
@@ -171,7 +175,7 @@ class PagedAttention:
         kind = None if shape.fused else (shape, query.shape[1], options.reach, options.softcap)
         if kind not in self._routes:
             self._routes[kind] = (
-                fused_route.FusedRoute(self.step.chunks, keys.device)
+                fused_route.FusedRoute.of(self.step.chunks, keys.device)
                 if shape.fused
                 else PlainRoute(self.step.chunks, query.shape[1], keys, options)
             )

@@ -1,12 +1,14 @@
 """The two ways to take open sequences some steps further: on the paged cache, or a batch at a time."""
 
 from collections import deque
+from functools import partial
 
 import numpy as np
 import torch
 
 from keelrl import device
 from keelrl.toolkit.generation.decoding import Decoder, SizedDecoder, TreeDecoder
+from keelrl.toolkit.generation.graphs import DecodingGraphs
 from keelrl.toolkit.generation.kv_cache import PagedCache
 from keelrl.toolkit.generation.sampling import draw, read_back, upload
 from keelrl.toolkit.generation.scheduler import Step
@@ -16,8 +18,12 @@ from keelrl.toolkit.generation.sequence import SequenceState
 class PagedRunner:
     """Sequences join and leave whenever tokens are read back: at every step on a CPU, and every few on a GPU."""
 
-    def __init__(self, cache: PagedCache, waiting: deque[SequenceState], share_prefixes: bool) -> None:
+    def __init__(
+        self, cache: PagedCache, waiting: deque[SequenceState], share_prefixes: bool, graphs: DecodingGraphs | None
+    ) -> None:
         self.cache, self.scheduler = cache, cache.scheduler(waiting, share_prefixes)
+        fixed_shapes = cache.states is None and all(shape.fused for shape in cache.shapes)
+        self._forward = partial(graphs.forward, cache) if graphs and fixed_shapes else cache.forward
 
     def bytes_needed(self, _decoder: Decoder, sequence: SequenceState) -> int | None:
         """Return the cache that a sequence needs by itself, if that is more than there is."""
@@ -46,7 +52,7 @@ class PagedRunner:
     def _until_next_read(self, decoder: TreeDecoder) -> int:
         lookahead = device.decode_steps_between_syncs()
         step = self.scheduler.schedule(decoder.limits.tokens, lookahead)
-        logits, sequences = self.cache.forward(decoder.next_logits, step), list(step.sampled)
+        logits, sequences = self._forward(decoder.next_logits, step), list(step.sampled)
         if not sequences:
             return 1
         draws = [draw(logits, sequences)]
@@ -55,7 +61,7 @@ class PagedRunner:
             step = Step()
             for sequence in sequences:
                 step.add(sequence, 1)
-            logits = self.cache.forward(decoder.next_logits, step, draws[-1].tokens)
+            logits = self._forward(decoder.next_logits, step, draws[-1].tokens)
             draws.append(draw(logits, sequences, unread=len(draws)))
         read_back(draws, sequences)
         return steps

@@ -32,6 +32,10 @@ class Dropout:
         finally:
             self._step = self._tokens = None
 
+    @property
+    def is_on(self) -> bool:
+        return self._step is not None
+
     def see(self, tokens: Tensor, positions: Tensor) -> None:
         """Name the tokens of the pass that follows."""
         if self._step is not None:

@@ -116,7 +116,7 @@ class PolicyWorker(ABC):
             for name in discovery.names("keelrl_model_transforms")
             if name in self.config.sections
         }
-        self.engine = Engine()
+        self.engine = Engine(graphs=self.config.generation.cuda_graphs)
         self._reference: Reference | None = None
         self._until_closed = ExitStack()
         self._until_closed.enter_context(tuned_allocator(sharded=self.world_size > 1))

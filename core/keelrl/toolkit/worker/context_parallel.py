@@ -37,12 +37,12 @@ class PackPart:
         observe = observe and _without_filler(observe, len(pack))
         pack = pack.padded_to_multiple(size * multiple)
         start, end = rank * len(pack) // size, (rank + 1) * len(pack) // size
-        self.tokens = pack.tokens[start:end].to(device)
-        self.positions = pack.positions[start:end].to(device)
+        self.tokens = pack.tokens[start:end].to(device, non_blocking=True)
+        self.positions = pack.positions[start:end].to(device, non_blocking=True)
 
         first, last = torch.searchsorted(pack.targets.sources, torch.tensor([start, end])).tolist()
         run, self.targets = pack.targets.from_sources(first, last)
-        self.sources = (self.targets.sources - start).to(device)
+        self.sources = (self.targets.sources - start).to(device, non_blocking=True)
         """The indices into `tokens` whose hidden states score `targets`."""
         self._targets_around = (run.start, len(pack.targets.ids) - run.stop)
         self._attention = TreeAttention(pack, device, observe, prefix_keys)

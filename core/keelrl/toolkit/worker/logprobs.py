@@ -58,7 +58,7 @@ def score_targets(
     """
 
     def score(states: Tensor, chunk: Targets) -> Any:
-        rows, ids = chunk.source_of.to(states.device), chunk.ids.to(states.device)
+        rows, ids = chunk.source_of.to(states.device, non_blocking=True), chunk.ids.to(states.device, non_blocking=True)
         if chunk.pick is not None:
             picked = chunk.pick(head(states), rows, ids, vocabulary, temperature)
             return picked, torch.zeros_like(picked)

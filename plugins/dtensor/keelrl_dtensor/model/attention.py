@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from keelrl.toolkit.attention import Attention, AttentionOptions, Reach
+from keelrl.toolkit.fusion import rotation_table
 
 NAME = "keelrl"
 
@@ -30,6 +31,13 @@ class UnsupportedAttention(Exception):
 class PackMask:
     attention: Attention
     reach: Reach
+    _rotations: dict[Tensor, Tensor] = attrs.field(factory=dict, init=False)
+
+    def rotation(self, cos: Tensor, sin: Tensor) -> Tensor:
+        """Return the table for transformers' `[1, T, width]` angles, which list each pair twice."""
+        if cos not in self._rotations:
+            self._rotations[cos] = rotation_table(cos[0].chunk(2, -1)[0], sin[0].chunk(2, -1)[0])
+        return self._rotations[cos]
 
     def __getitem__(self, index: Any) -> "PackMask":
         """Allow a slice that keeps everything, as Gemma 4 takes for layers that share keys."""

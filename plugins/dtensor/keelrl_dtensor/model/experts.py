@@ -29,8 +29,13 @@ def experts_cast(model: nn.Module) -> AbstractContextManager[None]:
         (experts, name, weight.to(torch.get_autocast_dtype(weight.device.type)))
         for experts in filter(_is_fused, model.modules())
         for name, weight in experts.named_parameters(recurse=False)
-        if name not in vars(experts) and _should_cast(weight)
+        if name not in vars(experts) and is_stack(experts, weight) and torch.is_autocast_enabled(weight.device.type)
     )
+
+
+def is_stack(owner: nn.Module, weight: Tensor) -> bool:
+    """Say whether this is a weight of fused experts that can run in the compute type."""
+    return _is_fused(owner) and weight.ndim == 3 and not any(size % _ALIGNMENT for size in weight.shape[1:])
 
 
 def _forward(experts: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -40,8 +45,3 @@ def _forward(experts: nn.Module, forward: Callable[..., Tensor], *args: Any, **k
 
 def _is_fused(module: nn.Module) -> bool:
     return "is_transposed" in vars(module)  # Set by transformers' `use_experts_implementation`.
-
-
-def _should_cast(weight: Tensor) -> bool:
-    fits = weight.ndim == 3 and not any(size % _ALIGNMENT for size in weight.shape[1:])
-    return fits and torch.is_autocast_enabled(weight.device.type)

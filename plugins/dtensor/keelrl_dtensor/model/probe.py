@@ -5,6 +5,7 @@ model's own eager attention, so an architecture that nobody here has seen is eit
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -56,6 +57,7 @@ def choose_route(runner: Runner, vocab_size: int, max_length: int, device: torch
     layers: list[int] = []
     obstacle = _known_obstacle(runner) or _try_packing(runner, rows, expected, lambda n, *_: layers.append(n))
     if obstacle is None:
+        _try_fusing(runner, rows, expected)
         return Route(numbers_layers=len(set(layers)) == len(layers), plain_rules=rules)
 
     compat.set_attention(runner.model, "eager")
@@ -100,7 +102,7 @@ def _known_rules(config: Any, max_length: int) -> PlainRules:
     )
 
 
-def _try_packing(runner: Runner, rows: Any, expected: Tensor, observe: Observer) -> str | None:
+def _try_packing(runner: Runner, rows: Any, expected: Tensor, observe: Observer | None) -> str | None:
     compat.set_attention(runner.model, attention.NAME)
     pack, device = Pack.of(list(rows)), expected.device
     tree = TreeAttention(pack, device, observe)
@@ -113,6 +115,12 @@ def _try_packing(runner: Runner, rows: Any, expected: Tensor, observe: Observer)
     if all(_agree(states[path], expected[row, first:]) for row, (path, first) in enumerate(own_tokens)):
         return None
     return "packed rows gave other numbers than plain ones"
+
+
+def _try_fusing(runner: Runner, rows: Any, expected: Tensor) -> None:
+    runner.fusion.on = True
+    with torch.compiler.set_stance("force_eager") if runner.fusion.compile else nullcontext():
+        runner.fusion.on = _try_packing(runner, rows, expected, None) is None
 
 
 def _try_caches(runner: Runner, rows: Any, uncached: PlainRules, device: torch.device) -> PlainRules:

@@ -13,6 +13,7 @@ from keelrl.toolkit.packing import Pack
 from keelrl_dtensor import compat
 from keelrl_dtensor.model import hybrids
 from keelrl_dtensor.model.attention import PackMask, attending_with
+from keelrl_dtensor.model.fusion import Fusion
 from keelrl_dtensor.model.value_head import ValueHead
 
 T = TypeVar("T")
@@ -34,9 +35,9 @@ class LogitTransform:
 class Runner(nn.Module):
     """The root of FSDP: everything that touches the weights runs inside a call to this module."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, fusion: Fusion) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.fusion = model, fusion
         self.is_hybrid = hybrids.adapt(model)
         self.logit_transform: LogitTransform | None = None
         """None if the head cannot run apart. The trunk's "states" are then the logits themselves."""

@@ -44,6 +44,15 @@ class ModelAdapters(Adapters):
         """Cast the factors once, for the many passes of decoding."""
         return shadowing((owner, name, getattr(owner, name).to(dtype)) for owner, name, _ in self.factors)
 
+    def factors_of(self, layer: Any) -> tuple[Tensor, Tensor] | None:
+        """Return a linear layer's A and B, if it has any in force."""
+        adapted = self.enabled and hasattr(layer, "weight_lora_A")
+        return (layer.weight_lora_A, layer.weight_lora_B) if adapted else None
+
+    def is_product(self, hook: object) -> bool:
+        """Say whether a hook only adds the product with those factors, so that a caller may do that itself."""
+        return getattr(hook, "func", None) == self._after_linear and not self.dropout.is_on
+
     def _add_factors(self, module: nn.Module, target: Target, splits: Splits) -> int:
         """Return the first of the input features that this rank has."""
         weight, rank = module.get_parameter(target.attribute), self.rank

@@ -9,6 +9,7 @@ import torch
 
 from keelrl.device import Accelerator, Memory
 from keelrl_simulate.gpu import backend, state, tensor
+from keelrl_simulate.gpu.graphs import Graph
 from keelrl_simulate.gpu.state import GpuState
 
 
@@ -37,6 +38,9 @@ class SimulatedGpu(Accelerator):
 
     def reset_peak_memory(self) -> None:
         state.current.ledger.reset_peak()
+
+    def graph_recorder(self) -> type[Graph]:
+        return Graph
 
     def empty_on_host(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if self.has_values:

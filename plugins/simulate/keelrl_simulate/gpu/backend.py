@@ -58,7 +58,7 @@ def install() -> list[torch.library.Library]:
     """Register the device. Its kernels last as long as the libraries that this returns, and so the cache keeps."""
     backend_registration._setup_privateuseone_for_python_backend(DEVICE_TYPE, _DeviceModule())
     operators, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-    for op in _OWN_KERNELS:
+    for op in (*_OWN_KERNELS, aten._fused_rms_norm.default):  # Only a device with that kernel gets it in one piece.
         operators.impl(op, partial(run, op), "PrivateUse1")
     operators.impl("scaled_dot_product_attention", kernels.scaled_dot_product_attention, "AutogradPrivateUse1")
     fallbacks.fallback(torch.library.fallthrough_kernel, autocast.KEY)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.nn.functional import pad
 
 from keelrl_simulate.gpu.operators import Operator, map_tensors, tensors_in
@@ -122,6 +123,7 @@ def _varlen_backward(operator: Operator, args: Any, kwargs: dict[str, Any]) -> A
 _STAND_INS: dict[str, Callable[[Operator, Any, dict[str, Any]], Any]] = {
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), _in_float32),
     "histc": _histc,
+    "_fused_rms_norm_backward": lambda operator, args, kwargs: decomposition_table[operator.call](*args, **kwargs),
     "_varlen_attn": _varlen,
     "_varlen_attn_out": _varlen,
     "_varlen_attn_backward": _varlen_backward,

@@ -50,6 +50,7 @@ def describe(op: Any) -> Operator:
         writes=op._schema.is_mutable,
         collective=op.namespace == "c10d",
         composite=op.namespace == "aten"
+        and name != "_fused_rms_norm"
         and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
     )
 

@@ -1,6 +1,7 @@
 """The settings and counters of the one simulated GPU that a process has."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import attrs
 
@@ -27,6 +28,8 @@ class GpuState:
     uploads: int = 0
     bytes_read: int = 0
     bytes_uploaded: int = 0
+    record: Callable[..., None] | None = None
+    """While a graph is recorded, is given each operator with its plain arguments and result."""
 
     def reset(self) -> None:
         """Start the counters again, and the peak from what is allocated now."""

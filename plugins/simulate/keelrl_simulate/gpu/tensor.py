@@ -134,6 +134,8 @@ def run(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs |= {"device": HOST} | ({"pin_memory": False} if "pin_memory" in kwargs else {})
     compute = shapes.compute if state.current.shapes_only else kernels.compute
     result = compute(operator, map_tensors(_unwrap, args), map_tensors(_unwrap, kwargs))
+    if state.current.record and target != HOST:
+        state.current.record(operator, *map_tensors(_unwrap, (args, kwargs)), result)
     # What an operator wrote to comes back as the object that it was given.
     given = {id(_unwrap(each)): each for each in tensors} if operator.writes or operator.collective else {}
     return map_tensors(lambda each: _refreshed(given[id(each)]) if id(each) in given else _wrap(each, target), result)

@@ -1,0 +1,176 @@
+"""Run the layers of a transformers model in fewer and larger operators, from the same parameters.
+
+Modules are known by their class's name, and the probe checks the result. Whatever has hooks, as under tensor
+parallelism or quantization, is still called.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from keelrl.toolkit.attention import AttentionOptions
+from keelrl.toolkit.cpu import is_plain_linear
+from keelrl.toolkit.fusion import compiled
+from keelrl_dtensor import compat
+from keelrl_dtensor.model.attention import PackMask
+from keelrl_dtensor.model.layers import GatedMLP, Layer, Matmul, Norm, Projection, after_attention, before_attention
+from keelrl_dtensor.weights.joining import joined, lay_together, lie_together
+from keelrl_dtensor.weights.lora import ModelAdapters
+
+T = TypeVar("T")
+
+_LIKE_LLAMA = ("Llama", "Mistral", "Ministral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Glm4Moe")
+_GEMMAS = ("Gemma", "Gemma2", "Gemma3")
+_QWEN_HYBRIDS = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next")
+_OTHERS = ("DeepseekV3", "Granite", "Olmo2", "Olmo3", "SmolLM3")
+
+_LAYERS = {f"{family}DecoderLayer" for family in (*_LIKE_LLAMA, *_GEMMAS)}
+_MLPS = {f"{family}MLP" for family in (*_LIKE_LLAMA, *_GEMMAS, *_QWEN_HYBRIDS, *_OTHERS)}
+_NORMS = {f"{family}RMSNorm" for family in (*_LIKE_LLAMA, *_OTHERS, "Glm4", "GptOss", "Lfm2", "NemotronH", "Phi3")}
+_NORMS_FROM_ONE = {f"{family}RMSNorm" for family in (*_GEMMAS, *_QWEN_HYBRIDS)}
+"""These scale by one plus their weight."""
+
+
+class Fusion:
+    """Changes nothing until it is `on`."""
+
+    def __init__(self, model: nn.Module, adapters: ModelAdapters | None, compile: bool) -> None:
+        self.on = False
+        self.groups: list[tuple[nn.Linear, ...]] = []
+        """The linear layers that take the same input."""
+        self._adapters, self.compile = adapters, compile
+        self._kept: dict[nn.Module, Any] | None = None
+        for module in model.modules():
+            self._replace_forward(module)
+
+    def lay_out(self) -> None:
+        """Put each group's weights together. Call it after anything that gives them new memory."""
+        for group in self.groups:
+            lay_together([layer.weight for layer in group])
+
+    @contextmanager
+    def keeping(self, kept: dict[nn.Module, Any]) -> Iterator[None]:
+        """While the weights stay as they are, read each module only once, into `kept`."""
+        self._kept = kept
+        try:
+            yield
+        finally:
+            self._kept = None
+
+    def _replace_forward(self, module: Any) -> None:
+        name = type(module).__name__
+        if name in _LAYERS:
+            self.groups.append((module.self_attn.q_proj, module.self_attn.k_proj, module.self_attn.v_proj))
+            module.forward = partial(self._run_layer, module, module.forward)
+        elif name in _MLPS:
+            self.groups.append((module.gate_proj, module.up_proj))
+            module.forward = partial(self._run_part, self._mlp, module, module.forward)
+        elif name in _NORMS or name in _NORMS_FROM_ONE:
+            module.forward = partial(self._run_part, self._norm, module, module.forward)
+
+    def _run_part(
+        self, read: Callable[[Any], Any], module: nn.Module, plain: Callable[..., Any], states: Tensor
+    ) -> Any:
+        if not self.on:
+            return plain(states)
+        return self._read(read, module)(states.flatten(0, -2)).unflatten(0, states.shape[:-1])
+
+    def _run_layer(self, block: Any, plain: Callable[..., Any], hidden_states: Tensor, **keywords: Any) -> Any:
+        mask = keywords.get("attention_mask")
+        if not (self.on and isinstance(mask, PackMask)) or (layer := self._read(self._layer, block)) is None:
+            return plain(hidden_states, **keywords)
+        own, states = block.self_attn, hidden_states.squeeze(0)
+        softcap = own.attn_logit_softcapping if type(own).__name__ == "Gemma2Attention" else None
+        options = AttentionOptions(layer=own.layer_idx, scale=own.scaling, reach=mask.reach, softcap=softcap)
+        before = compiled(before_attention, layer.compile and _only_multiplies(layer.qkv))
+        heads = before(states, mask.rotation(*keywords["position_embeddings"]), layer=layer)
+        attended = mask.attention(*heads, options).flatten(1).contiguous()
+        mlp = layer.mlp
+        is_pure = isinstance(mlp, GatedMLP) and _only_multiplies(layer.output + mlp.gate_and_up + mlp.down)
+        return compiled(after_attention, layer.compile and is_pure)(states, attended, layer=layer)[None]
+
+    def _read(self, read: Callable[[Any], T], module: nn.Module) -> T:
+        kept = {} if self._kept is None else self._kept
+        if module not in kept:
+            kept[module] = read(module)
+        return kept[module]  # type: ignore[no-any-return]
+
+    def _layer(self, block: Any) -> Layer | None:
+        """Return None if something else has changed the attention or a norm, which must then run as modules."""
+        attention = block.self_attn
+        head_norms = [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+        norms = [child for child in block.children() if child not in (attention, block.mlp)]
+        changed = compat.hooks_of(attention) or "forward" in vars(attention) or len(norms) not in (2, 4)
+        if changed or not all(map(self._is_only_fused, [*norms, *head_norms])):
+            return None
+        after = self._norm(block.post_attention_layernorm)
+        sandwich = hasattr(block, "pre_feedforward_layernorm")  # Gemma 2 and 3 normalize each output too.
+        return Layer(
+            attention_norm=self._norm(block.input_layernorm),
+            qkv=self._projection(attention.q_proj, attention.k_proj, attention.v_proj),
+            head_dim=attention.head_dim,
+            head_norm=self._head_norm(attention) if head_norms else None,
+            output=self._projection(attention.o_proj),
+            output_norm=after if sandwich else None,
+            mlp_norm=self._norm(block.pre_feedforward_layernorm) if sandwich else after,
+            mlp=self._mlp(block.mlp) if self._is_only_fused(block.mlp) else partial(_as_one_row, block.mlp),
+            mlp_output_norm=self._norm(block.post_feedforward_layernorm) if sandwich else None,
+            compile=self.compile,
+        )
+
+    def _is_only_fused(self, module: nn.Module) -> bool:
+        return getattr(vars(module).get("forward"), "func", None) == self._run_part and not compat.hooks_of(module)
+
+    def _norm(self, module: Any) -> Norm:
+        if type(module).__name__ in _NORMS_FROM_ONE:
+            return Norm(1 + module.weight.float(), module.eps, self.compile)
+        return Norm(module.weight, module.variance_epsilon, self.compile)
+
+    def _head_norm(self, attention: Any) -> Norm:
+        query, key = self._norm(attention.q_norm), self._norm(attention.k_norm)
+        queries, keys = (len(layer.weight) // attention.head_dim for layer in (attention.q_proj, attention.k_proj))
+        return query._replace(weight=torch.cat([query.weight.expand(queries, -1), key.weight.expand(keys, -1)]))
+
+    def _mlp(self, module: Any) -> GatedMLP:
+        gate_and_up, down = self._projection(module.gate_proj, module.up_proj), self._projection(module.down_proj)
+        return GatedMLP(gate_and_up, down, module.act_fn, self.compile)
+
+    def _projection(self, *layers: Any) -> Projection:
+        if not all(map(self._is_a_matmul, layers)):
+            return tuple(partial(_call, layer) for layer in layers)
+        alike = len({(layer.bias is None, self._factors(layer) is None) for layer in layers}) == 1
+        if alike and lie_together([layer.weight for layer in layers]):
+            return (self._matmul(layers),)
+        return tuple(self._matmul([layer]) for layer in layers)
+
+    def _is_a_matmul(self, layer: nn.Module) -> bool:
+        known = self._adapters.is_product if self._adapters else lambda _hook: False
+        return is_plain_linear(layer) and all(map(known, compat.hooks_of(layer)))
+
+    def _factors(self, layer: nn.Module) -> tuple[Tensor, Tensor] | None:
+        return self._adapters.factors_of(layer) if self._adapters else None
+
+    def _matmul(self, layers: Sequence[Any]) -> Matmul:
+        adapter, biases = None, [layer.bias for layer in layers if layer.bias is not None]
+        if self._adapters and (factors := [each for each in map(self._factors, layers) if each]):
+            downs, ups = zip(*factors, strict=True)
+            adapter = torch.cat(downs), torch.block_diag(*ups) * self._adapters.scale  # type: ignore[no-untyped-call]
+        weights = [layer.weight for layer in layers]
+        return Matmul(joined(weights), torch.cat(biases) if biases else None, tuple(map(len, weights)), adapter)
+
+
+def _only_multiplies(projection: Projection) -> bool:
+    return all(isinstance(part, Matmul) for part in projection)
+
+
+def _call(layer: nn.Module, states: Tensor) -> tuple[Tensor]:
+    return (layer(states),)
+
+
+def _as_one_row(module: nn.Module, states: Tensor) -> Tensor:
+    output: Tensor = module(states[None])
+    return output.squeeze(0)

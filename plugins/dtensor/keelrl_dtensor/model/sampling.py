@@ -1,0 +1,52 @@
+"""The weights as the sampler reads them: gathered and cast once, and at fixed addresses, as CUDA graphs need."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers.pytorch_utils import Conv1D
+
+from keelrl.toolkit.modules import shadowing
+from keelrl_dtensor import compat
+from keelrl_dtensor.model import experts
+from keelrl_dtensor.model.runner import Runner
+from keelrl_dtensor.weights.joining import lay_together
+
+
+class SamplingWeights:
+    """A weight that is whole and of the right type is not copied. Under FSDP, all ranks make this together."""
+
+    def __init__(self, runner: Runner, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
+        self._runner, self._units = runner, [runner, *blocks]
+        self._layers: dict[nn.Module, Any] = {}
+        self._copies: dict[tuple[nn.Module, str], Tensor] = {}
+        made: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
+        for path, owner in runner.model.named_modules():
+            for name, weight in owner.named_parameters(recurse=False):
+                multiplies = isinstance(owner, nn.Linear | Conv1D) or experts.is_stack(owner, weight)
+                casts = (
+                    multiplies and weight.dtype != dtype and not compat.stays_float32(runner.model, f"{path}.{name}")
+                )
+                if casts or isinstance(weight, DTensor):
+                    if weight not in made:
+                        made[weight] = _whole(weight.detach(), dtype)
+                    self._copies[owner, name] = made[weight]
+        for group in runner.fusion.groups:
+            if all((layer, "weight") in self._copies for layer in group):
+                lay_together([self._copies[layer, "weight"] for layer in group])
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        copies = ((owner, name, copy) for (owner, name), copy in self._copies.items())
+        with shadowing(copies), compat.without_fsdp(self._units), self._runner.fusion.keeping(self._layers):
+            yield
+
+
+def _whole(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if not isinstance(weight, DTensor):
+        return weight.to(dtype)
+    whole: Tensor = weight.to(weight.device_mesh.device_type, dtype).full_tensor()  # type: ignore[attr-defined]
+    return whole

@@ -1,0 +1,32 @@
+"""The fused operators against their formulas in float64."""
+
+import pytest
+import torch
+
+from keelrl.toolkit.fusion import rms_norm, rotate, rotation_table
+
+
+def same_values_and_gradients(found, expected, inputs):
+    weights = torch.randn_like(found)
+    torch.testing.assert_close(found, expected.float())
+    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, weights) for each in (found, expected.float())))
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 8), (5, 2, 3, 8), (5, 3, 12)])
+def test_a_rotation_is_a_product_of_complex_numbers(shape):
+    torch.manual_seed(0)
+    heads, angles = torch.randn(shape, requires_grad=True), torch.randn(5, 4)
+    turn = torch.polar(torch.ones(5, 4).double(), angles.double()).view(5, *[1] * (len(shape) - 2), 4)
+    turned = torch.complex(heads[..., :4].double(), heads[..., 4:8].double()) * turn
+    expected = torch.cat([turned.real, turned.imag, heads[..., 8:].double()], -1)
+    same_values_and_gradients(rotate(heads, rotation_table(angles.cos(), angles.sin())), expected, [heads])
+
+
+@pytest.mark.parametrize("weight_shape", [(8,), (3, 8)])
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+def test_a_norm(weight_shape, frozen):
+    torch.manual_seed(0)
+    states, weight = parts = [torch.randn(5, 3, 8) + 1, torch.randn(weight_shape)]
+    inputs = [part.requires_grad_() for index, part in enumerate(parts) if index != frozen]
+    expected = states.double() / (states.double().square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
+    same_values_and_gradients(rms_norm(states, weight=weight, eps=0.1), expected, inputs)
