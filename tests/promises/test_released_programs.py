@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from keelrl.compat.table import MODULES
+from keelrl.compat.table import MODULES, NAMES
 from tests.integration.test_docs import snippets
 from tests.ranks import ROOT
 
@@ -67,6 +67,8 @@ def test_every_moved_module_leads_somewhere():
     from keelrl.toolkit.stems import StemKeys
 
     assert StemKeys is PrefixKeys
+    for module, old in (("keelrl.toolkit.clusters.ray.crew", "Crew"), ("keelrl_dtensor.tensors", "stored_tensors")):
+        assert getattr(importlib.import_module(module), old).__name__ == NAMES[old]
     with pytest.raises(ImportError, match="NoSuchName"):
         from keelrl.toolkit.stems import NoSuchName  # noqa: F401
 

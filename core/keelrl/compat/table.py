@@ -92,7 +92,13 @@ MODULES = {
 }
 """A released module, and the modules that now hold its names."""
 
-NAMES = {"StemKeys": "PrefixKeys", "with_stems": "with_shared_prefixes", "VarlenLayout": "VarlenBatch"}
+NAMES = {
+    "Crew": "ActorGroup",
+    "stored_tensors": "model_tensors",
+    "StemKeys": "PrefixKeys",
+    "with_stems": "with_shared_prefixes",
+    "VarlenLayout": "VarlenBatch",
+}
 """Functions and classes of those modules that were renamed too."""
 
 MEMBERS = {
