@@ -88,8 +88,8 @@ def test_a_layer_that_transformers_has_changed_runs_unfused(tiny, monkeypatch):
 def test_compiled_layers_conform_and_serve_every_length(tiny, tmp_path):
     counters.clear()
     check_policy(keelrl.load_backend("dtensor"), tiny("qwen3"), tmp_path, compile=True)
-    # Before attention and after it, with gradients and without.
-    assert counters["stats"]["unique_graphs"] == 4
+    # Before attention, after it and the last norm, with gradients and without.
+    assert counters["stats"]["unique_graphs"] == 6
     assert not counters["graph_break"]
 
 
