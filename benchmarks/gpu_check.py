@@ -6,6 +6,7 @@ make gpu-check              # DEVICE=cpu runs it small, on two ranks
 """
 
 import argparse
+import gc
 import importlib
 import json
 import os
@@ -41,7 +42,7 @@ QWEN3_600M = {
     "num_attention_heads": 16,
     "num_key_value_heads": 8,
     "head_dim": 128,
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 40960,
     "tie_word_embeddings": True,
 }
 
@@ -80,6 +81,24 @@ def checks(device: str, architectures: Sequence[str]) -> Iterator[tuple[str, Cal
         yield "estimate", partial(gpu_estimate.matches_the_count, {}, rows=8, prompt=16, response=8)
 
 
+def timings(device: str, full: bool) -> Iterator[tuple[str, Callable[[Path], dict]]]:
+    from benchmarks import gpu_cases, gpu_speed
+
+    if device == "cuda":
+        sizes = {"batches": (8, 256), "prompt": 128, "response": 512, "training_rows": 4, "training_tokens": 16384}
+    else:
+        sizes = {"batches": (2, 8), "prompt": 8, "response": 8, "training_rows": 2, "training_tokens": 128}
+    work = gpu_speed.Workload(QWEN3_600M if device == "cuda" else gpu_cases.VLLM_SIZES, **sizes)
+    yield "speed of decoding, eager", partial(gpu_speed.decoding, work, graphs=False)
+    yield "speed of decoding, graphs", partial(gpu_speed.decoding, work, graphs=True)
+    yield "speed of training", partial(gpu_speed.training, work)
+    if full:
+        yield "speed of decoding, graphs, compiled", partial(gpu_speed.decoding, work, graphs=True, compile=True)
+        yield "speed of training, compiled", partial(gpu_speed.training, work, compile=True)
+    if full and usable("vllm"):
+        yield "speed of decoding, vllm", partial(gpu_speed.decoding_with_vllm, work)
+
+
 def checks_across_gpus(gpus: int, with_ray: bool) -> Iterator[tuple[str, Callable[[Path], dict | None]]]:
     from benchmarks import gpu_cases, gpu_transports
 
@@ -103,9 +122,10 @@ def checks_across_gpus(gpus: int, with_ray: bool) -> Iterator[tuple[str, Callabl
 
 def outcomes(options: argparse.Namespace, gpus: int) -> Iterator[tuple[str, dict]]:
     from benchmarks import gpu_ranks
+    from keelrl import device
 
     full = options.all or options.device == "cuda"
-    cases = [*checks(options.device, ARCHITECTURES["cuda" if full else "cpu"])]
+    cases = [*checks(options.device, ARCHITECTURES["cuda" if full else "cpu"]), *timings(options.device, full)]
     cases += checks_across_gpus(gpus, with_ray=full and find_spec("ray") is not None)
     for name, check in cases:
         if options.only in name:
@@ -114,6 +134,8 @@ def outcomes(options: argparse.Namespace, gpus: int) -> Iterator[tuple[str, dict
                     yield name, timed(check, Path(scratch))
             except Exception:  # Time on a GPU is scarce, so one run should show every failure.
                 yield name, {"passed": False, "error": traceback.format_exc()}
+            gc.collect()  # The next case may be vLLM in another process, which wants most of the GPU.
+            device.release_cached_memory()
     if gpus > 1:
         backends = ["dtensor", "megatron"] if full and usable("megatron") else ["dtensor"]
         layouts = gpu_ranks.layout_cases(backends, ("float32", "bfloat16") if full else ("float32",))
@@ -123,7 +145,7 @@ def outcomes(options: argparse.Namespace, gpus: int) -> Iterator[tuple[str, dict
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    parser.add_argument("--all", action="store_true", help="on a CPU too: every architecture, Megatron, Ray and vLLM")
+    parser.add_argument("--all", action="store_true", help="on a CPU too: each architecture, compile, Megatron, Ray")
     parser.add_argument("--only", default="", help="run the cases whose names contain this")
     parser.add_argument("--json", type=Path, default=Path("runs/gpu-check.json"))
     options = parser.parse_args()
