@@ -90,9 +90,9 @@ def _kept(matrix: Target, active_experts: int) -> int:
 
 
 def _scan_values(module: Any) -> int:
-    """Without a fused kernel, transformers' scans keep about five copies of each head's inputs and chunk."""
+    """Without a fused kernel, transformers' scans keep five to eight copies of each head's inputs and chunk."""
     if hasattr(module, "num_v_heads") and hasattr(module, "head_k_dim") and not find_spec("fla"):
-        return 5 * int(module.num_v_heads * (module.head_k_dim + module.head_v_dim))
+        return 8 * int(module.num_v_heads * (module.head_k_dim + module.head_v_dim))
     if hasattr(module, "ssm_state_size") and hasattr(module, "chunk_size") and not find_spec("mamba_ssm"):
         return 5 * int(module.num_heads * (module.head_dim + module.ssm_state_size + module.chunk_size))
     return 0
