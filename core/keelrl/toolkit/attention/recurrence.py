@@ -28,6 +28,7 @@ class Scan:
     """Maps `(state, lengths [B], *inputs, *weights)` to the outputs and the state `[B, ...]` after each length.
 
     `state` is None where the rows begin. Inputs and outputs are `[B, L, H, ...]`, and zeros pad the inputs.
+    Without gradients, the kernel may overwrite `state` and return it.
     """
     inputs: Sequence[Tensor]
     """Each `[T, H, ...]`, or with fewer heads, each of which serves a group of the `H`."""
@@ -80,7 +81,7 @@ class ScanPlan:
         output_index = np.zeros(token_count + 1, np.int64)
         output_index[gathered] = np.arange(len(gathered))
         self._sizes = [batch.tokens.size for batch in batches]
-        self._in_order = np.array_equal(gathered, np.arange(token_count))  # As in decoding.
+        self._in_order = np.array_equal(gathered, np.arange(token_count))
         self._input_index, self._output_index = _upload(gathered, device), _upload(output_index[:-1], device)
 
     def __call__(self, scan: Scan, given: Tensor | None) -> tuple[Tensor, list[Tensor]]:

@@ -16,63 +16,105 @@ _NO_TOKENS = np.zeros(0, np.int64)
 
 
 class StateCache:
-    """For each scan of the model, its states as `[slots, ...]`. It starts with no slots."""
+    """For each scan of the model, its states as `[places, ...]`, with a place for each slot. It starts with none."""
 
     def __init__(
         self, samples: Mapping[Hashable, Tensor], capacity: int, where: torch.device, slot_bytes: int = 0
     ) -> None:
         """`samples` has one row's state of each scan."""
-        self.slots, self._size = StateSlots(capacity), 0
+        self.slots = StateSlots(capacity)
+        self.place_of = np.zeros(0, np.int64)
+        """For each slot, its row in the tensors."""
         self.slot_bytes = slot_bytes
         """On the rank where a slot is largest."""
+        self._device = where
         self.tensors = {
             key: torch.empty(0, *like.shape[1:], dtype=like.dtype, device=where) for key, like in samples.items()
         }
 
     def reserve(self, slots: int) -> None:
         """Grow to at least `slots`, if there may be that many. One tensor moves at a time."""
-        if min(slots, self.slots.capacity) <= self._size:
+        before = len(self.place_of)
+        if min(slots, self.slots.capacity) <= before:
             return
-        self._size = min(max(slots, 2 * self._size), self.slots.capacity)
+        size = min(max(slots, 2 * before), self.slots.capacity)
+        self.place_of = np.concatenate([self.place_of, np.arange(before, size)])
         for key, held in self.tensors.items():
-            self.tensors[key] = held.new_empty(self._size, *held.shape[1:])
+            self.tensors[key] = held.new_empty(size, *held.shape[1:])
             self.tensors[key][: len(held)] = held
+
+    def line_up(self, slots: list[int]) -> None:
+        """Move these slots to the first places, in order. Whatever else was there takes the places that they leave."""
+        now, wanted = self.place_of[slots], np.arange(len(slots))
+        if np.array_equal(now, wanted):
+            return
+        sources = np.concatenate([now[now != wanted], np.setdiff1d(wanted, now)])
+        targets = np.concatenate([wanted[now != wanted], np.setdiff1d(now, wanted)])
+        moved_to = np.arange(len(self.place_of))
+        moved_to[sources] = targets
+        self.place_of = moved_to[self.place_of]
+        read, write = upload(sources, self._device), upload(targets, self._device)
+        for held in self.tensors.values():
+            held.index_copy_(0, write, held.index_select(0, read))
 
 
 class StepScans:
-    """The `Recurrence` of one step. Each scan reads all the slots that it needs before it writes any."""
+    """The `Recurrence` of one step."""
 
     def __init__(self, cache: StateCache, step: Step, device: torch.device) -> None:
         cache.reserve(cache.slots.touched)
+        only_decodes = not step.state_copies and all(0 < start == end - 1 for _, start, end in step.chunks)
+        self.recur = (_InPlace if only_decodes else _ByRuns)(cache, step, device).recur
+
+
+class _InPlace:
+    """For a step that gives each sequence one more token. Their states stay side by side from step to step."""
+
+    def __init__(self, cache: StateCache, step: Step, device: torch.device) -> None:
+        cache.line_up([cache.slots.of[sequence] for sequence, _, _ in step.chunks])
+        self._cache, self._lengths = cache, torch.ones(step.tokens, dtype=torch.long, device=device)
+
+    def recur(self, scan: Scan, /) -> Tensor:
+        states = self._cache.tensors[scan.key][: len(self._lengths)]
+        output, after = scan.kernel(states, self._lengths, *(part[:, None] for part in scan.inputs), *scan.weights)
+        if after is not states:
+            states.copy_(after)
+        return output[:, 0]
+
+
+class _ByRuns:
+    """For any step. Each scan reads all the slots that it needs before it writes any."""
+
+    def __init__(self, cache: StateCache, step: Step, device: torch.device) -> None:
         self._cache = cache
-        runs, last_run_of = _runs(step, cache.slots)
+        runs, last_run_of = _runs(step, cache)
         self._plan = ScanPlan(runs, step.tokens, device)
         by_level = defaultdict(list)
         for slot, run in last_run_of.items():
             level, row = self._plan.places[run]
-            by_level[level].append((row, slot))
+            by_level[level].append((row, cache.place_of[slot]))
         self._writes: list[tuple[int, Tensor | slice, Tensor]] = []
         for level, pairs in by_level.items():
-            rows, slots = map(np.array, zip(*sorted(pairs), strict=True))
-            in_order = np.array_equal(rows, np.arange(len(rows)))  # As in decoding, which is then spared a copy.
-            self._writes.append((level, slice(len(rows)) if in_order else upload(rows, device), upload(slots, device)))
+            rows, places = map(np.array, zip(*sorted(pairs), strict=True))
+            in_order = np.array_equal(rows, np.arange(len(rows)))  # This spares a copy.
+            self._writes.append((level, slice(len(rows)) if in_order else upload(rows, device), upload(places, device)))
 
     def recur(self, scan: Scan, /) -> Tensor:
         held = self._cache.tensors[scan.key]
         output, states = self._plan(scan, held)
-        for level, rows, slots in self._writes:
-            held.index_copy_(0, slots, states[level][rows].to(held.dtype))
+        for level, rows, places in self._writes:
+            held.index_copy_(0, places, states[level][rows].to(held.dtype))
         return output
 
 
-def _runs(step: Step, slots: StateSlots) -> tuple[list[Run], dict[int, int]]:
+def _runs(step: Step, cache: StateCache) -> tuple[list[Run], dict[int, int]]:
     """Cut the step's chunks where a state is copied. Also return the run whose last state each changed slot gets."""
     runs: list[Run] = []
     holds: dict[int, Run] = {}  # By slot, a run of no tokens that starts from what the slot holds by now.
     copies, at = deque(step.state_copies), 0
 
     def state_in(slot: int) -> Run:
-        return holds.get(slot) or Run(_NO_TOKENS, given=slot)
+        return holds.get(slot) or Run(_NO_TOKENS, given=int(cache.place_of[slot]))
 
     def copy_what_is_due() -> None:
         while copies and copies[0].after_tokens <= at:
@@ -80,7 +122,7 @@ def _runs(step: Step, slots: StateSlots) -> tuple[list[Run], dict[int, int]]:
             holds[target] = state_in(source)
 
     for sequence, start, end in step.chunks:
-        slot, last = slots.of[sequence], at + end - start
+        slot, last = cache.slots.of[sequence], at + end - start
         copy_what_is_due()
         if start == 0:
             holds[slot] = Run(_NO_TOKENS)
