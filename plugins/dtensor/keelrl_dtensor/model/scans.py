@@ -1,4 +1,4 @@
-"""The recurrences that hybrid models' layers are made of, each by transformers' kernel: the fused one if installed."""
+"""The recurrences that hybrid models' layers are made of. A GPU runs transformers' kernels: fused, if installed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,10 +7,12 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 
 from keelrl import device
 from keelrl.toolkit.attention import Recurrence, Scan
 from keelrl_dtensor.compat import Kernels
+from keelrl_dtensor.model import cpu_scans
 
 
 @attrs.frozen
@@ -53,7 +55,13 @@ def _convolve(
     kept = weight.shape[1] - 1
     before = inputs.new_zeros(len(inputs), kept, inputs.shape[2]) if state is None else state.to(inputs.dtype)
     joined = torch.cat([before, inputs], 1)
-    output = kernels.convolution(joined.mT, weight, bias, activation=activation).mT[:, kept:]
+    if device.is_accelerator(inputs):
+        output = kernels.convolution(joined.mT, weight, bias, activation=activation).mT[:, kept:]
+    else:
+        output = cpu_scans.convolve(joined, weight, bias)
+        output = (ACT2FN[activation](output) if activation else output).to(inputs.dtype)
+    if inputs.shape[1] == 1:
+        return output, joined[:, 1:]
     last = lengths[:, None] + torch.arange(kept, device=lengths.device)
     return output, joined.take_along_dim(last[:, :, None], 1)
 
@@ -69,9 +77,12 @@ def _delta_rule(
     beta: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Padding neither decays nor writes, so it leaves the state alone."""
-    query, key = (part.repeat_interleave(value.shape[2] // part.shape[2], 2) for part in (query, key))
-    if _is_decoding(value) and state is not None and not device.is_accelerator(state):
-        return _delta_step_in_place(state, query, key, value, log_decay, beta), state
+    if (group := value.shape[2] // key.shape[2]) > 1:
+        query, key = query.repeat_interleave(group, 2), key.repeat_interleave(group, 2)
+    if not device.is_accelerator(value):
+        if state is not None and _is_decoding(value):
+            return cpu_scans.delta_rule_step(state, query, key, value, log_decay, beta), state
+        return cpu_scans.delta_rule(state, query, key, value, log_decay, beta)
     if _is_decoding(value):
         kernel = kernels.delta_rule_step
     else:
@@ -89,18 +100,6 @@ def _delta_rule(
     return output, state
 
 
-def _delta_step_in_place(
-    state: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
-) -> Tensor:
-    """A CPU has no fused kernel, and transformers' own step makes five copies of the state."""
-    query, key, wanted = (part.float().transpose(1, 2) for part in (query, key, value))
-    query, key = (part * (part.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for part in (query, key))
-    state.mul_(log_decay.exp().mT[..., None])
-    state.addcmul_(key.mT, (wanted - key @ state) * beta.mT[..., None])
-    output: Tensor = query @ state * key.shape[-1] ** -0.5
-    return output.transpose(1, 2).to(value.dtype)
-
-
 def _state_space(
     kernels: Kernels,
     state: Tensor | None,
@@ -113,6 +112,8 @@ def _state_space(
 ) -> tuple[Tensor, Tensor]:
     """Padding takes a step of 0, so it leaves the state alone."""
     if state is not None and _is_decoding(inputs):
+        if not device.is_accelerator(inputs):
+            return cpu_scans.state_space_step(state, inputs, step, rate, write, read), state
         step, rate = step.mT.expand(inputs[:, 0].shape), rate[:, None, None].expand(state.shape[1:])
         none = rate.new_zeros(len(rate), 1).expand(state.shape[1:3])  # The fused kernel must be given these.
         output = kernels.state_space_step(state, inputs[:, 0], step, rate, write[:, 0], read[:, 0], none, dt_bias=none)
