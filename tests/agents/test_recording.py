@@ -123,8 +123,9 @@ def test_a_huge_result_in_a_later_turn_is_an_over_long_prompt(served):
     with recording(served, says_a_then_b) as (episode, client):
         chat = partial(client.chat.completions.create, model="")
         reply = chat(messages=[user("1")]).choices[0].message
-        with pytest.raises(openai.BadRequestError, match=r"prompt has more.*context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, match="prompt has more") as refusal:
             chat(messages=[user("1"), reply, user("x" * 15_000_000)])
+    assert refusal.value.code == "context_length_exceeded"
     assert episode.turns == 1
 
 

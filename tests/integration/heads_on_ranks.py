@@ -1,6 +1,7 @@
 """Run by `test_heads.py` under torchrun, on two ranks."""
 
 import pytest
+import torch.distributed as dist
 
 import keelrl
 from keelrl.testing import tiny_model
@@ -13,7 +14,10 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize(("name", "parallel"), LAYOUTS, ids=str)
-def test_heads(name, parallel, cluster, shared_path, tmp_path):
-    model = tiny_model("llama", tmp_path / "model", tie_word_embeddings=True)
+def test_heads(name, parallel, cluster, shared_path):
+    model = shared_path / "model"
+    if dist.get_rank() == 0:
+        tiny_model("llama", model, tie_word_embeddings=True)
+    dist.barrier()
     for check in (check_topk, check_values):
         check(keelrl.load_backend(name), model, shared_path, cluster=cluster, parallel=parallel)
