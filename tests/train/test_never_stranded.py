@@ -298,10 +298,11 @@ def test_a_run_that_learns_is_not_warned(settings, caplog):
 
 
 GRADER = """
-import os, random, re
+import os, random, re, sys
 
 def grade(completions, answer, log_metric):
     log_metric("batch", len(completions))
+    log_metric("imported_torch", float("torch" in sys.modules))
     if answer == ["2"]:
         os._exit(0)
     if answer == ["4"]:
@@ -318,6 +319,7 @@ def test_a_grader_in_processes_may_crash_or_hang(settings, tmp_path):
     rewards = [sample["reward"] for sample in read_jsonl(result.output_dir / "samples.jsonl")]
     assert rewards == pytest.approx([1, -1, -1, 7], abs=0.01)
     assert (result.metrics[0]["reward/grade/failed"], result.metrics[0]["batch"]) == (0.5, 1)
+    assert result.metrics[0]["imported_torch"] == 0, "Each replacement of a grader would take seconds."
     with pytest.raises(DataError, match=r"'grade' crashed its process.*failed_score"):
         train(settings(reward=term, prompts_per_step=1, **keys))
     assert saved(settings) == [1]

@@ -27,7 +27,7 @@ class Progress:
     state: dict[str, Any] = attrs.field(factory=dict)
     """Fields of transformers' `TrainerState`."""
     logged: Logged = attrs.field(factory=list)
-    policy: keelrl.Policy | None = None
+    policy: "keelrl.Policy | None" = None  # Quoted, or every grader's process would import torch.
     """The one that is running, beside which a reward model does."""
 
     def trainer_state(self) -> SimpleNamespace:
