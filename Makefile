@@ -32,7 +32,7 @@ lint: $(VENV)/everything
 	$(BIN)/lint-imports
 
 test: install
-	$(PYTEST) --numprocesses 2 --dist loadfile --durations 10
+	$(PYTEST) --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
 test-fast: install
 	$(PYTEST) --numprocesses 2 --dist loadfile -m "not slow and not acceptance"

@@ -1,9 +1,21 @@
 import functools
+import gc
 import os
 
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the files that hold slow tests, so that the quick ones even out the workers' loads at the end."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
+def pytest_collection_finish():
+    """Hide the imported libraries from the collector, whose sweeps of them could outlast a test's short deadline."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

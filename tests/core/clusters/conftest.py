@@ -9,7 +9,7 @@ import pytest
 from keelrl import RayVirtualCluster
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def cluster():
     with RayVirtualCluster([2], use_gpus=False) as cluster:
         yield cluster
