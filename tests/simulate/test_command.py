@@ -63,11 +63,12 @@ def test_a_job_that_does_not_fit_is_told_a_key_that_makes_it(wide):
     assert report["host_bytes"] >= 4 * WIDE_BYTES
 
 
+@pytest.mark.filterwarnings("error:FSDP2-wrapped module")
 def test_fsdp_divides_the_state_and_the_sampler_gathers_the_weights(wide):
     phases = report_of(wide, "--gpu", "H100", "--gpus", 4, *SMALL)["phases"]
     assert phases["train"]["parts"]["optimizer state"] == pytest.approx(2 * WIDE_BYTES / 4, rel=0.01)
     assert phases["sample"]["peak_bytes"] > WIDE_BYTES / 4 + WIDE_BYTES / 2
-    assert "gathered weights" in phases["sample"]["parts"]
+    assert phases["sample"]["parts"]["weights in the compute type"] == pytest.approx(WIDE_BYTES / 2, rel=0.01)
 
 
 @pytest.mark.parametrize("concurrent", [False, True])

@@ -91,7 +91,7 @@ class Fusion:
         attended = mask.attention(*heads, options).flatten(1).contiguous()
         mlp = layer.mlp
         is_pure = isinstance(mlp, GatedMLP) and _only_multiplies(layer.output + mlp.gate_and_up + mlp.down)
-        return compiled(after_attention, layer.compile and is_pure)(states, attended, layer=layer)[None]
+        return compiled(after_attention, layer.compile and is_pure)(states, attended, layer=layer)
 
     def _read(self, read: Callable[[Any], T], module: nn.Module) -> T:
         kept = {} if self._kept is None else self._kept

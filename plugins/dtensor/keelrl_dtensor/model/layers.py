@@ -82,7 +82,8 @@ def before_attention(states: Tensor, rotation: Tensor, *, layer: Layer) -> tuple
 
 
 def after_attention(states: Tensor, attended: Tensor, *, layer: Layer) -> Tensor:
+    """Return `[1, T, hidden]`, as a tensor of its own: FSDP warns of a layer that returns a view."""
     (output,) = project(layer.output, attended)
     states = states + (output if layer.output_norm is None else layer.output_norm(output))
     output = layer.mlp(layer.mlp_norm(states))
-    return states + (output if layer.mlp_output_norm is None else layer.mlp_output_norm(output))
+    return states[None] + (output if layer.mlp_output_norm is None else layer.mlp_output_norm(output))

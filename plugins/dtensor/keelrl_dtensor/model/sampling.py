@@ -49,4 +49,4 @@ def _whole(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if not isinstance(weight, DTensor):
         return weight.to(dtype)
     whole: Tensor = weight.to(weight.device_mesh.device_type, dtype).full_tensor()  # type: ignore[attr-defined]
-    return whole
+    return whole.detach()  # It is a view, which would keep its base alive once it is laid elsewhere.
