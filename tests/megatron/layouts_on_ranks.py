@@ -55,6 +55,13 @@ def test_a_layout_matches_transformers(case, cluster, shared_path):
     assert_matches(model, folder, cluster, parallel=parallel, megatron=options)
 
 
+@pytest.mark.acceptance
+@pytest.mark.parametrize("parallel", [{}, {"tensor": 2}, {"context": 2}, {"pipeline": 2}], ids=str)
+def test_a_layout_matches_compiled(parallel, cluster, shared_path):
+    model, options = write_model(shared_path / "model", "qwen3"), {"overlap_grad_reduce": True}
+    assert_matches(model, shared_path / "model", cluster, parallel=parallel, megatron=options, compile=True)
+
+
 @pytest.mark.parametrize("split", ["tensor", "context", "expert", "pipeline"])
 def test_the_load_balancing_loss(split, cluster, shared_path):
     assert_balances(shared_path / "model", cluster, parallel={split: 2}, megatron={"recompute": "layers"})

@@ -28,8 +28,8 @@ def test_the_example_learns_although_it_imports_megatron_first():
 @pytest.mark.acceptance
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_the_other_families_at_each_layout(ranks):
-    pytest_on_ranks(ranks, CONFORMANCE, "-m", "acceptance", timeout=1700)
+def test_the_other_families_and_compiling_at_each_layout(ranks):
+    pytest_on_ranks(ranks, CONFORMANCE, LAYOUTS, "-m", "acceptance", timeout=1700)
 
 
 @pytest.mark.acceptance

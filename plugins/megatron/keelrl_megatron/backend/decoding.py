@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from keelrl import device
 from keelrl.toolkit.attention import Attention, AttentionOptions
+from keelrl_megatron.model.mixture import LocalMixture
 
 
 class NextLogits:
@@ -34,6 +35,13 @@ class NextLogits:
             logits = logits.contiguous()
             dist.broadcast(logits, group=self._pipeline, group_src=self._pipeline.size() - 1)
         return logits
+
+    def is_capturable(self) -> bool:
+        """Say whether a pass neither calls another rank nor reads a value on the host, as a CUDA graph needs."""
+        if self._config.tensor_model_parallel_size > 1 or self._pipeline.size() > 1:
+            return False
+        mixtures = (layer.mlp for layer in self._stages[0].decoder.layers if layer.is_moe_layer)
+        return all(isinstance(each, LocalMixture) and each.stays_on_device() for each in mixtures)
 
     def serve_other_replicas(self) -> None:
         """Keep this rank's experts at work until every replica has finished."""

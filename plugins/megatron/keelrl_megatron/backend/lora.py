@@ -1,6 +1,7 @@
 """LoRA on Megatron's layers, with the adapters that transformers' separate projections would have."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,21 +19,40 @@ from keelrl.toolkit.parallel import sum_gradients, sum_outputs
 from keelrl.toolkit.worker import PackPart
 from keelrl_megatron.backend.parameters import Weight
 from keelrl_megatron.families.weights import Piece
+from keelrl_megatron.model.projection import AdapterHook, LowRank, Projection
 
 
-@attrs.frozen(eq=False)
-class _Layer:
+@attrs.define(eq=False)
+class _Layer(AdapterHook):
     """One weight's adapters: each A below the other in `down`, and each row of `up` for one of them."""
 
+    adapters: "StageAdapters"
     target: Target
     first_column: int
     down: nn.Parameter
     up: nn.Parameter
-    owner_of_row: Tensor
-    """`[rows, adapters, 1]`: 1 where a row of the weight belongs to an adapter."""
+    by_rows: bool
+    """Whether tensor parallelism cuts the weight's inputs."""
+    owner_of_row: Tensor | None
+    """`[rows, adapters, 1]`: 1 where a row of the weight belongs to an adapter. None if one adapter has all."""
+    spread_for_sampling: Tensor | None = None
+
+    def __call__(self, module: Any, arguments: Any, result: Any) -> Any:
+        return self.adapters.after_linear(self, module, arguments, result)
+
+    def added_to(self, plain: Projection) -> Projection | None:
+        if not self.adapters.enabled:
+            return plain
+        if self.adapters.drops:
+            return None
+        return plain._replace(adapter=LowRank(self.down, self.spread(self.up), self.adapters.scale))
 
     def spread(self, up: Tensor) -> Tensor:
         """Give each row zeros for the other adapters, so that one matmul serves all."""
+        if self.owner_of_row is None:
+            return up
+        if self.adapters.samples and self.spread_for_sampling is not None:
+            return self.spread_for_sampling
         return (up[:, None] * self.owner_of_row.to(up)).flatten(1)
 
 
@@ -44,6 +64,9 @@ class StageAdapters(Adapters):
     ) -> None:
         super().__init__(targets, config, seed)
         self.weights: list[Weight] = []
+        self.drops = self.samples = False
+        self._has_dropout = config.dropout > 0
+        self._spread_once: list[_Layer] = []
         self._group = stages[0].tp_group
         weight_of = {id(weight.tensor): weight for weight in base}
         for module in [module for stage in stages for module in stage.modules()]:
@@ -56,6 +79,28 @@ class StageAdapters(Adapters):
         for stage in stages:
             if stage.pre_process:  # Megatron recomputes a layer for the backward pass only if its input has a gradient.
                 stage.embedding.register_forward_hook(_needing_a_gradient)
+
+    @contextmanager
+    def training(self, step: int) -> Iterator[None]:
+        """Surround the passes of an optimizer step."""
+        self.drops = self._has_dropout
+        try:
+            with self.dropout.during(step):
+                yield
+        finally:
+            self.drops = False
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Spread each B once for all tokens, and always into the same memory, which a CUDA graph may have recorded."""
+        for layer in self._spread_once:
+            spread, kept = layer.spread(layer.up.detach()), layer.spread_for_sampling
+            layer.spread_for_sampling = spread if kept is None else kept.copy_(spread)
+        self.samples = True
+        try:
+            yield
+        finally:
+            self.samples = False
 
     def _adapt(self, module: Any, name: str, weight: Weight) -> None:
         flat, rank = weight.tensor.detach().view(-1), self.rank
@@ -84,9 +129,12 @@ class StageAdapters(Adapters):
         by_rows = columns < target.inputs
         down = self._factor(module, f"{name}_lora_A", weight, (rank * len(adapters), columns), down_pieces, by_rows)
         up = self._factor(module, f"{name}_lora_B", weight, (rows, rank), up_pieces, not by_rows)
-        layer = _Layer(target, first_column, down, up, owner_of_row.to(weight.tensor))
+        owners = None if owner_of_row.all() else owner_of_row.to(weight.tensor)
+        layer = _Layer(self, target, first_column, down, up, by_rows, owners)
+        if owners is not None and not getattr(module, "is_expert", False):  # The experts are too many to copy.
+            self._spread_once.append(layer)
         if name == "weight":
-            module.register_forward_hook(partial(self._after_linear, layer, by_rows))
+            module.register_forward_hook(layer)
         else:
             vars(module)["forward"] = partial(self._with_merged_gate, layer, module, name, module.forward)
 
@@ -117,11 +165,11 @@ class StageAdapters(Adapters):
         if isinstance(part, PackPart):  # The sampler drops nothing.
             self.dropout.see(part.tokens, part.positions)
 
-    def _after_linear(self, layer: _Layer, by_rows: bool, module: Any, arguments: Any, result: Any) -> Any:
+    def after_linear(self, layer: _Layer, module: Any, arguments: Any, result: Any) -> Any:
         """Only the product with A crosses between ranks. A factor that each rank uses in part sums its gradient."""
         if not self.enabled:
             return result
-        (output, bias), group = result, self._group_of(module)
+        (output, bias), group, by_rows = result, self._group_of(module), layer.by_rows
         down: Tensor = layer.down
         up: Tensor = layer.up
         is_expert = getattr(module, "is_expert", False)

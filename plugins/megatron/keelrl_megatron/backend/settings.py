@@ -64,6 +64,7 @@ def model_config(config: PolicyConfig, hf_config: Any, dtype: torch.dtype) -> Pa
         pipeline_model_parallel_layout=_pipeline_layout(_layers_per_stage(model["num_layers"], parallel, options)),
         context_parallel_size=parallel.context,
         expert_model_parallel_size=parallel.expert,
+        compiled=config.compile,
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,

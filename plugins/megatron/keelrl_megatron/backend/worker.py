@@ -42,6 +42,8 @@ class MegatronCheckpointEngineSendMixin(ShardSendMixin):
 
 
 class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
+    lora_adapters: StageAdapters | None
+
     def __init__(self, setup: WorkerSetup) -> None:
         super().__init__(setup)
         self._options = self.config.section("megatron", MegatronConfig)
@@ -123,8 +125,8 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         if pass_options.backward:
             self._stashed_gradients.restore()
             self._choose_recomputing(packs)
-        dropout = self.lora_adapters and self.lora_adapters.dropout
-        with dropout.during(self._steps) if dropout and pass_options.backward else nullcontext():
+        adapters = self.lora_adapters
+        with adapters.training(self._steps) if adapters and pass_options.backward else nullcontext():
             if packs:
                 self._pipeline.run(packs, pass_options, loss_for)
 
@@ -159,9 +161,10 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
     def decoder(self) -> Iterator[Decoder]:
         for chunk in self._chunks:
             chunk.eval()
-        next_logits = NextLogits(self._stages)
-        yield TreeDecoder(next_logits, self.device, micro_batch_limits(self.config, self.placement))
-        next_logits.serve_other_replicas()
+        next_logits, limits = NextLogits(self._stages), micro_batch_limits(self.config, self.placement)
+        with self.lora_adapters.sampling() if self.lora_adapters else nullcontext():
+            yield TreeDecoder(next_logits, self.device, limits, capturable=next_logits.is_capturable())
+            next_logits.serve_other_replicas()
 
     def place(self, *, model: bool | None = None, optimizer: bool | None = None) -> None:
         if model:
@@ -172,6 +175,7 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
             self._stashed_gradients.put(self._gradient_buffers())
             self._stashed_moments.put(_on_gpu(self._optimizer.moment_tensors()))
         if model is False:
+            self.engine.drop_cache()  # Its graphs hold the weights' addresses.
             weights = [weight.tensor for weight in self._weights]
             self._stashed_model.put(_on_gpu(weights + self._optimizer.master_tensors()))
 

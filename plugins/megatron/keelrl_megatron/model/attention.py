@@ -1,6 +1,5 @@
 """Attention layers whose pattern and positions come with each call, as a `Step`."""
 
-from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,9 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from torch import Tensor, nn
 
 from keelrl.toolkit.attention import Attention, AttentionOptions, Reach
+from keelrl.toolkit.fusion import compiled
 from keelrl.toolkit.parallel import sum_gradients
+from keelrl_megatron.model.parts import turn
 
 
 @dataclass(kw_only=True)
@@ -25,7 +26,8 @@ class Step(PackedSeqParams):  # type: ignore[misc]
     """
 
     attention: Attention
-    rotate: Callable[[Tensor], Tensor]
+    rotation: Tensor
+    """The `rotation_table` of the tokens' positions."""
 
 
 class StepAttention(nn.Module):
@@ -33,7 +35,7 @@ class StepAttention(nn.Module):
 
     def __init__(self, config: Any, layer_number: int, **_unused: object) -> None:
         super().__init__()
-        layer = layer_number - 1
+        self.config, layer = config, layer_number - 1
         window = config.windows[layer] if config.windows else None
         self.options = AttentionOptions(layer=layer, scale=config.softmax_scale, reach=Reach(window=window))
         heads = config.num_attention_heads // config.tensor_model_parallel_size
@@ -42,10 +44,16 @@ class StepAttention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, packed_seq_params: Step, **_unused: object
     ) -> Tensor:
-        step = packed_seq_params
-        query, key, value = step.rotate(query.squeeze(1)), step.rotate(key.squeeze(1)), value.squeeze(1)
+        config, step = self.config, packed_seq_params
+        pairs = {"adjacent": config.rotary_pairs_adjacent, "leads": config.rotary_leads}
+        rotate = compiled(turn, config.compiled)
+        query, key = (rotate(heads.squeeze(1), step.rotation, **pairs) for heads in (query, key))
+        return self.attend(step, query, key, value.squeeze(1)).unsqueeze(1)
+
+    def attend(self, step: Step, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Map rotated `[tokens, heads, width]` to `[tokens, features]`."""
         options = self.options if self.sinks is None else attrs.evolve(self.options, sinks=self.sinks)
-        return step.attention(query, key, value, options).flatten(1).unsqueeze(1)
+        return step.attention(query, key, value, options).flatten(1)
 
 
 class GroupedAttention(SelfAttention):  # type: ignore[misc]

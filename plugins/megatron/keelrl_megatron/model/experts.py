@@ -10,6 +10,9 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from torch import Tensor, nn
 from torch.nn.functional import grouped_mm
 
+from keelrl_megatron.model.parts import is_plain_gate
+from keelrl_megatron.model.projection import is_changed
+
 _ALIGNMENT = 16  # `grouped_mm` needs rows of a multiple of this many bytes.
 
 
@@ -17,28 +20,25 @@ class GroupedExperts(SequentialMLP):  # type: ignore[misc]
     """Each expert keeps its own layers, so that families, adapters and quantizers find them under Megatron's names."""
 
     def forward(self, rows: Tensor, rows_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        if not (len(rows) and self._can_group(rows)):
+        if not (len(rows) and self.can_group()):
             return super().forward(rows, rows_per_expert, weights)  # type: ignore[no-any-return]
         ends = rows_per_expert.cumsum(0).to(rows.device, torch.int32, non_blocking=True)
         gate, up = _linear(rows, ends, [expert.linear_fc1 for expert in self.local_experts]).chunk(2, dim=-1)
         hidden = (self.config.activation_func(gate) * up * weights[:, None]).to(rows.dtype)
         return _linear(hidden, ends, [expert.linear_fc2 for expert in self.local_experts]), None
 
-    def _can_group(self, rows: Tensor) -> bool:
+    def can_group(self) -> bool:
         """Whether the experts are plain gated MLPs, whose layers nothing has hooked or replaced."""
         config, shape = self.config, self.local_experts[0].linear_fc2.weight.shape
-        if config.add_bias_linear or config.activation_func_clamp_value is not None or config.glu_linear_offset:
+        if config.add_bias_linear or not is_plain_gate(config):
             return False
-        if any(size * rows.itemsize % _ALIGNMENT for size in shape) or config.moe_apply_probs_on_input:
+        if any(size * config.params_dtype.itemsize % _ALIGNMENT for size in shape) or config.moe_apply_probs_on_input:
             return False
-        return config.gated_linear_unit and all(
-            _is_plain(module) for expert in self.local_experts for module in expert.modules()
-        )
+        return all(_is_plain(module) for expert in self.local_experts for module in expert.modules())
 
 
 def _is_plain(module: nn.Module) -> bool:
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return type(module) in (MLP, ColumnParallelLinear, RowParallelLinear) and not hooked
+    return type(module) in (MLP, ColumnParallelLinear, RowParallelLinear) and not is_changed(module)
 
 
 def _linear(rows: Tensor, ends: Tensor, layers: Sequence[Any]) -> Tensor:

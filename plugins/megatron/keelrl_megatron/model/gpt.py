@@ -1,7 +1,7 @@
 """The model that the backend runs: one dimension of tokens in, hidden states out."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from keelrl import device
 from keelrl.toolkit.attention import Attention
 from keelrl.toolkit.cpu import linear
+from keelrl.toolkit.fusion import rotation_table
 from keelrl.toolkit.parallel import sum_gradients
 from keelrl.toolkit.worker import Vocabulary
 from keelrl_megatron.model.attention import Step
@@ -42,7 +43,7 @@ class PackedGPTModel(GPTModel):  # type: ignore[misc]
         hidden: Tensor = self.decoder(
             hidden_states=self._embed(tokens) if self.pre_process else None,
             attention_mask=None,
-            packed_seq_params=Step(attention=attention, rotate=self._rotation(positions)),
+            packed_seq_params=Step(attention=attention, rotation=self._rotation(positions)),
             padding_mask=None if filler is None else self._own_tokens(filler)[None],
         )
         if not self.post_process:
@@ -81,22 +82,9 @@ class PackedGPTModel(GPTModel):  # type: ignore[misc]
         # Not a buffer, which would be rounded to half precision with the weights.
         return torch.tensor(self.config.rotary_frequencies, dtype=torch.float32, device=device.default_device())
 
-    def _rotation(self, positions: Tensor) -> Any:
-        angles = positions[:, None, None] * self._frequencies
-        cos, sin = (
-            (part * self.config.rotary_scale).to(self.config.params_dtype) for part in (angles.cos(), angles.sin())
-        )
-        return partial(
-            _rotate, cos=cos, sin=sin, adjacent=self.config.rotary_pairs_adjacent, leads=self.config.rotary_leads
-        )
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, adjacent: bool, leads: bool) -> Tensor:
-    """Turn the first or the last features of each head, as many as there are frequencies for."""
-    start = 0 if leads else heads.shape[-1] - 2 * cos.shape[-1]
-    before, turned, after = heads.tensor_split([start, start + 2 * cos.shape[-1]], -1)
-    first, second = (turned[..., 0::2], turned[..., 1::2]) if adjacent else turned.chunk(2, -1)
-    return torch.cat([before, first * cos - second * sin, second * cos + first * sin, after], -1)
+    def _rotation(self, positions: Tensor) -> Tensor:
+        angles = positions[:, None] * self._frequencies
+        return (rotation_table(angles.cos(), angles.sin()) * self.config.rotary_scale).to(self.config.params_dtype)
 
 
 @dataclass
@@ -123,6 +111,8 @@ class PackedGPTConfig(GPTConfig):
     """A token whose embedding gets no gradient as an input, like `padding_idx` in torch."""
     moe_router_normalize: bool = True
     """Whether the chosen experts' weights are made to add up to 1."""
+    compiled: bool = False
+    """Whether the layers run through `torch.compile`."""
 
     model_class = PackedGPTModel
     runs_packs = True

@@ -24,6 +24,7 @@ from keelrl_megatron import compat
 from keelrl_megatron.model.attention import GroupedAttention, LatentAttention, StepAttention
 from keelrl_megatron.model.biased_experts import BiasedExperts
 from keelrl_megatron.model.experts import GroupedExperts
+from keelrl_megatron.model.layer import PackedLayer
 from keelrl_megatron.model.router import Router
 
 
@@ -90,7 +91,7 @@ def _layer(config: Any, experts: int | None) -> Any:
         mlp=mlp,
         mlp_bda=get_bias_dropout_add,
     )
-    return ModuleSpec(module=TransformerLayer, submodules=parts)
+    return ModuleSpec(module=PackedLayer if _runs_packs(config) else TransformerLayer, submodules=parts)
 
 
 def _attention(config: Any, provider: Any) -> Any:
