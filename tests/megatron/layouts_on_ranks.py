@@ -10,7 +10,14 @@ import keelrl
 from keelrl.layout import Box
 from tests.lora.checks import assert_same_weights, check_lora, train_with_dropout
 from tests.lora.layouts_on_ranks import shared_model
-from tests.megatron.parity import assert_balances, assert_calibrates, assert_matches, rows, write_model
+from tests.megatron.parity import (
+    assert_balances,
+    assert_calibrates,
+    assert_matches,
+    assert_reads_experts_in_place,
+    rows,
+    write_model,
+)
 
 DEEP = {"num_hidden_layers": 5, "tie_word_embeddings": True}
 BIASED = {"attention_bias": True, "mlp_bias": True, "pad_token_id": 3}
@@ -53,6 +60,10 @@ def test_a_layout_matches_transformers(case, cluster, shared_path):
     folder = shared_path / "model"
     model = write_model(folder, model_type, **overrides)
     assert_matches(model, folder, cluster, parallel=parallel, megatron=options)
+
+
+def test_experts_are_not_copied_from_the_distributed_optimizer_s_buffer(cluster, shared_path, monkeypatch):
+    assert_reads_experts_in_place(shared_path / "model", monkeypatch, cluster, parallel={"expert": 2})
 
 
 @pytest.mark.acceptance

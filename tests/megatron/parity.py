@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import keelrl
+from keelrl_megatron.model import experts
 
 VOCAB = 61
 COMMON = {
@@ -145,6 +146,20 @@ def assert_balances(folder, cluster=None, **keys):
         policy.train(batch, likelihood)
         expected_step(model, torch.optim.SGD(model.parameters(), lr=1.0), batch, imbalance)
         assert_same_weights(policy, model, folder.with_name("balanced"))
+
+
+def assert_reads_experts_in_place(folder, monkeypatch, cluster=None, **keys):
+    """Compare a mixture with transformers, and see that its grouped matmuls read the parameters' own memory."""
+    model, stack, in_place = write_model(folder, "qwen3_moe"), experts._stacked, []
+
+    def stacked(weights):
+        whole = stack(weights)
+        in_place.append(whole.data_ptr() == weights[0].data_ptr())
+        return whole
+
+    monkeypatch.setattr(experts, "_stacked", stacked)
+    assert_matches(model, folder, cluster, **keys)
+    assert set(in_place) == {True}
 
 
 def assert_calibrates(folder, cluster=None, **keys):

@@ -1,7 +1,7 @@
 import pytest
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from tests.megatron.parity import assert_matches, write_model
+from tests.megatron.parity import assert_matches, assert_reads_experts_in_place, write_model
 
 pytestmark = pytest.mark.slow
 
@@ -13,3 +13,7 @@ def test_experts_run_grouped_and_match_transformers_though_some_get_no_token(tmp
         assert_matches(model, tmp_path / "model")
     assert "GroupedExperts" in called
     assert "MLP" not in called
+
+
+def test_the_experts_weights_are_not_copied(tmp_path, monkeypatch):
+    assert_reads_experts_in_place(tmp_path / "model", monkeypatch)

@@ -34,6 +34,7 @@ from keelrl_megatron.backend.parameters import map_weights
 from keelrl_megatron.backend.pipeline import Consumer, Pipeline
 from keelrl_megatron.config import MegatronConfig
 from keelrl_megatron.families.family import find_family
+from keelrl_megatron.model.experts import GroupedExperts
 from keelrl_megatron.setup.models import get_model_from_config, wrap_for_data_parallelism
 
 
@@ -82,6 +83,9 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         with groups.seeded(self.config.seed):
             chunks = get_model_from_config(model_config, ddp_config, wrap_with_ddp=False)
         self._stages = unwrap_model(chunks)
+        for module in (module for stage in self._stages for module in stage.modules()):
+            if isinstance(module, GroupedExperts):
+                module.lay_together()
         self._weights = map_weights(self._stages, find_family(self.setup.pretrained.hf_config))
         if self.config.lora is not None:
             self._adapt(self.config.lora)

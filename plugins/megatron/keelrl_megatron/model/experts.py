@@ -1,6 +1,7 @@
 """A rank's experts in two grouped matmuls, where Megatron's own module has two matmuls for each."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,10 +23,18 @@ class GroupedExperts(SequentialMLP):  # type: ignore[misc]
     def forward(self, rows: Tensor, rows_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         if not (len(rows) and self.can_group()):
             return super().forward(rows, rows_per_expert, weights)  # type: ignore[no-any-return]
-        ends = rows_per_expert.cumsum(0).to(rows.device, torch.int32, non_blocking=True)
-        gate, up = _linear(rows, ends, [expert.linear_fc1 for expert in self.local_experts]).chunk(2, dim=-1)
-        hidden = (self.config.activation_func(gate) * up * weights[:, None]).to(rows.dtype)
-        return _linear(hidden, ends, [expert.linear_fc2 for expert in self.local_experts]), None
+        experts = list(self.local_experts)
+        if experts[0].linear_fc1.weight.storage_offset() <= experts[-1].linear_fc1.weight.storage_offset():
+            return self._grouped(experts, rows, rows_per_expert, weights), None
+        # The distributed optimizer lays weights out from last to first, and a view cannot step backwards.
+        return self._grouped(experts[::-1], rows.flip(0), rows_per_expert.flip(0), weights.flip(0)).flip(0), None
+
+    def lay_together(self) -> None:
+        """Move each layer's weights into one piece of memory, so that a view stacks them."""
+        for name in ("linear_fc1", "linear_fc2"):
+            weights = [getattr(expert, name).weight for expert in self.local_experts]
+            for weight, place in zip(weights, torch.stack([weight.detach() for weight in weights]), strict=True):
+                weight.data = place
 
     def can_group(self) -> bool:
         """Whether the experts are plain gated MLPs, whose layers nothing has hooked or replaced."""
@@ -35,6 +44,12 @@ class GroupedExperts(SequentialMLP):  # type: ignore[misc]
         if any(size * config.params_dtype.itemsize % _ALIGNMENT for size in shape) or config.moe_apply_probs_on_input:
             return False
         return all(_is_plain(module) for expert in self.local_experts for module in expert.modules())
+
+    def _grouped(self, experts: Sequence[Any], rows: Tensor, rows_per_expert: Tensor, weights: Tensor) -> Tensor:
+        ends = rows_per_expert.cumsum(0).to(rows.device, torch.int32, non_blocking=True)
+        gate, up = _linear(rows, ends, [expert.linear_fc1 for expert in experts]).chunk(2, dim=-1)
+        hidden = (self.config.activation_func(gate) * up * weights[:, None]).to(rows.dtype)
+        return _linear(hidden, ends, [expert.linear_fc2 for expert in experts])
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -47,19 +62,28 @@ def _linear(rows: Tensor, ends: Tensor, layers: Sequence[Any]) -> Tensor:
     return output
 
 
+def _stacked(weights: Sequence[Tensor]) -> Tensor:
+    """Return a view if the weights are evenly spaced in one piece of memory, and else a copy."""
+    first, offsets = weights[0], [weight.storage_offset() for weight in weights]
+    steps = {after - before for before, after in pairwise(offsets)} or {first.numel()}
+    if len(steps) > 1 or min(steps) <= 0 or len({weight.untyped_storage().data_ptr() for weight in weights}) > 1:
+        return torch.stack(list(weights))
+    return first.as_strided((len(weights), *first.shape), (*steps, *first.stride()))
+
+
 class _GroupedLinear(torch.autograd.Function):
-    """Stacks the weights again in the backward pass. Autograd would keep a copy of every layer's until then."""
+    """Stacks the weights again in the backward pass. If that takes a copy, autograd would keep it until then."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(rows, ends, *weights)
-        return grouped_mm(rows.contiguous(), torch.stack(weights).mT, offs=ends)
+        return grouped_mm(rows.contiguous(), _stacked(weights).mT, offs=ends)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, ends, *weights = ctx.saved_tensors
         gradient = gradient.contiguous()
-        of_rows = grouped_mm(gradient, torch.stack(weights), offs=ends)
+        of_rows = grouped_mm(gradient, _stacked(weights), offs=ends)
         if not any(ctx.needs_input_grad[2:]):
             return of_rows, None, *(None for _ in weights)
         return of_rows, None, *grouped_mm(gradient.T, rows.contiguous(), offs=ends)
