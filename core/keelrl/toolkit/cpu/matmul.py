@@ -9,7 +9,8 @@ from torch import Tensor
 
 from keelrl.toolkit.cpu.tuning import tunes_for_cpu
 
-_FEW_ROWS = 64
+_FEW_ROWS = 128
+_TILE, _ROWS_FOR_TILES = 64, 12
 _SMALL_WEIGHT = 1 << 16
 
 
@@ -21,8 +22,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(input, weight, bias)
     rows = input.reshape(-1, input.shape[-1])
     if 1 < len(rows) <= _FEW_ROWS and weight.is_contiguous() and not torch.is_grad_enabled():
-        # BLAS repacks its right operand in every call, so the small one goes there. A copy of 3 dimensions is threaded.
-        output = _product(weight, rows).T[None].contiguous()
+        output = _with_few_rows(rows, weight)
     else:
         output = _product(rows, weight)
     output = output.view(*input.shape[:-1], -1)
@@ -36,6 +36,14 @@ def onednn_is_faster() -> bool:
     libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     libraries = libraries and hasattr(torch.ops.mkldnn, "_linear_pointwise")  # Private, so it may go.
     return bool(libraries and capabilities.get("avx512_f") and "AMD" in capabilities.get("cpu_name", ""))
+
+
+def _with_few_rows(rows: Tensor, weight: Tensor) -> Tensor:
+    """BLAS repacks its right operand in every call. So that is the small one, or a tile that stays in the cache."""
+    if len(rows) >= _ROWS_FOR_TILES and not len(weight) % _TILE and not onednn_is_faster():
+        tiles = weight.view(-1, _TILE, weight.shape[1])
+        return torch.bmm(rows.expand(len(tiles), -1, -1), tiles.mT).transpose(0, 1).contiguous()
+    return _product(weight, rows).T[None].contiguous()  # A copy of 3 dimensions is threaded.
 
 
 def _in_a_graph(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,9 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from keelrl.toolkit.cpu import norms
+from keelrl.toolkit.cpu.tuning import tunes_for_cpu
+
 
 def rms_norm(states: Tensor, *, weight: Tensor, eps: float) -> Tensor:
     """Normalize the last dimension, and scale by `weight [D]`, or by `weight [heads, D]`."""
+    in_float32 = states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if in_float32 and weight.ndim == 1 and not torch.compiler.is_compiling() and tunes_for_cpu():
+        return norms.rms_norm(states, weight, eps)
     with torch.autocast(states.device.type, enabled=False):  # It would copy the states to float32.
         if weight.ndim == 1 and weight.dtype == states.dtype:
             return functional.rms_norm(states, weight.shape, weight, eps)

@@ -5,7 +5,6 @@ Each segment gives its queries an output and the log of a softmax's denominator,
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,6 +24,8 @@ from keelrl.toolkit.generation.segments import Segment, first_visible, segments_
 from keelrl.toolkit.packing.planner import Row
 
 _UNSEEN = 1 << 40
+# Padding may add a quarter to a batch's pairs of a query and a page, and as many as one more call would cost.
+_MOST_PADDED, _PAIRS_FOR_A_CALL = 1.25, 128
 
 
 class PlainRoute:
@@ -47,16 +48,18 @@ class PlainRoute:
         counts = np.bincount(rows[order])[:, None]
         depth = np.arange(counts.max())
         self._parts = upload(order[counts.cumsum(0) - counts + np.minimum(depth, counts - 1)], keys.device)
-        self._absent = upload(np.where(depth < counts, 0, -np.inf).astype(np.float32), keys.device)
+        # Transposed, since a softmax over a short last dimension is slow.
+        self._shares = self._parts.T.contiguous()
+        self._absent = upload(np.where(depth < counts, 0, -np.inf).T.astype(np.float32, order="C"), keys.device)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         queries, scale = query.flatten(0, 1), options.scale or query.shape[-1] ** -0.5
         results = [reader(queries, keys, values, scale, options.softcap) for reader in self._readers]
         outputs, log_sums = (torch.cat(parts) for parts in zip(*results, strict=True))
-        shares = log_sums[self._parts] + self._absent
+        shares = log_sums.take(self._shares).add_(self._absent)
         if options.sinks is not None:
-            shares = torch.cat([shares, options.sinks.float().repeat(len(query))[:, None]], 1)
-        weights = shares.softmax(-1)[:, : self._parts.shape[1]]
+            shares = torch.cat([shares, options.sinks.float().repeat(len(query))[None]])
+        weights = shares.softmax(0)[: len(self._shares)].T
         merged = embedding_bag(self._parts, outputs, mode="sum", per_sample_weights=weights)
         return merged.view(*query.shape[:2], -1).to(values.dtype)
 
@@ -68,15 +71,21 @@ def _workspace() -> int:
 
 def _batches(segments: list[Segment], most_pages: int) -> list[list[Segment]]:
     """Put segments of like size together, so that little is padding."""
-    alike = defaultdict(list)
-    for segment in segments:
-        sizes = (max(segment.queries, 1), max(segment.end_page - segment.first_page, 2))
-        alike[segment.causal, *(math.ceil(math.log(size, 1.5)) for size in sizes)].append(segment)
-    batches = []
-    for group in alike.values():
-        size = max(1, most_pages // max(each.end_page - each.first_page for each in group))
-        batches += [group[start : start + size] for start in range(0, len(group), size)]
+    batches: list[list[Segment]] = []
+    queries = pages = pairs = 0
+    for segment in sorted(segments, key=lambda each: (each.causal, _size_class(each.queries), len(each.pages))):
+        own_queries, own_pages = segment.queries, len(segment.pages)
+        queries, pages, pairs = max(queries, own_queries), max(pages, own_pages), pairs + own_queries * own_pages
+        count = len(batches[-1]) + 1 if batches and batches[-1][0].causal == segment.causal else math.inf
+        if count * pages > most_pages or count * queries * pages > _MOST_PADDED * pairs + _PAIRS_FOR_A_CALL:
+            batches.append([])
+            queries, pages, pairs = own_queries, own_pages, own_queries * own_pages
+        batches[-1].append(segment)
     return batches
+
+
+def _size_class(count: int) -> int:
+    return math.ceil(math.log(max(count, 1), 1.5))
 
 
 def _padded(rows: Sequence[Sequence[int]]) -> tuple[Row, NDArray[np.bool_]]:

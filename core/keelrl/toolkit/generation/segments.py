@@ -61,12 +61,15 @@ def segments_of(chunks: Sequence[Chunk], reach: Reach, page_size: int) -> list[S
         first, last = min(lists), max(lists)
         depth += next((at for at, page in enumerate(first) if page != last[at]), len(first))
         shared = Segment(group, done, depth, causal=False)
-        if (shared.queries - 1) * (depth - done) * page_size >= _PAIRS_WORTH_SHARING:
+        ending = [tile for tile in group if tile.start // page_size == depth]
+        deeper = _by_page([tile for tile in group if tile.start // page_size > depth], depth)
+        # Groups that go on sharing could take these pages along.
+        readers = len(deeper) if not ending and all(len(each) > 1 for each in deeper) else shared.queries
+        if (readers - 1) * (depth - done) * page_size >= _PAIRS_WORTH_SHARING:
             segments.append(shared)
             done = depth
-        segments += [own(tile, done) for tile in group if tile.start // page_size == depth]
-        deeper = [tile for tile in group if tile.start // page_size > depth]
-        groups += [(each, done, depth) for each in _by_page(deeper, depth)]
+        segments += [own(tile, done) for tile in ending]
+        groups += [(each, done, depth) for each in deeper]
     return segments
 
 
