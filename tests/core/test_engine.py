@@ -26,6 +26,7 @@ MODELS = {
     "deepseek_v3": {},
     "llama4_text": {"attention_chunk_size": 20, "attn_temperature_tuning": False, "intermediate_size_mlp": 48},
 }
+EAGER = {"generation": {"cuda_graphs": False}}  # A graph's replay calls no hook.
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # Of the tiny Llama: layers, keys and values, heads, their size, float32.
 
 
@@ -169,7 +170,8 @@ def test_a_row_starts_as_soon_as_another_ends(tiny):
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_an_episode_sends_each_token_through_the_sampler_once(on_gpu, tiny):
     random = np.random.default_rng(0)
-    with simulated_gpu() if on_gpu else nullcontext(), start(tiny("llama", max_position_embeddings=2048)) as policy:
+    model = tiny("llama", max_position_embeddings=2048)
+    with simulated_gpu() if on_gpu else nullcontext(), start(model, **EAGER) as policy:
         passes, row = count_tokens(policy), random.integers(3, 101, 50).tolist()
         for turn in range(12 if on_gpu else 40):
             row += random.integers(3, 101, 30).tolist()
@@ -230,7 +232,7 @@ def test_large_attention_biases_survive_bfloat16(tmp_path):
 def test_a_gpu_makes_one_attention_call_a_layer_and_few_reads(architecture, tiny, caplog):
     random = np.random.default_rng(0)
     prompts = BatchedDataDict.from_sequences([random.integers(3, 101, n) for n in (250, 7, 300)]).repeat_interleave(2)
-    with simulated_gpu() as gpu, start(tiny(architecture, **MODELS[architecture])) as policy:
+    with simulated_gpu() as gpu, start(tiny(architecture, **MODELS[architecture]), **EAGER) as policy:
         passes = count_tokens(policy)
         gpu.reset()
         output = policy.generate(prompts, max_new_tokens=16, stop_token_ids=(), top_p=0.9)
