@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from keelrl import device
+from keelrl.errors import ConfigError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,7 +29,9 @@ def compiled(function: Function, enabled: bool = True) -> Function:
 
 @cache
 def _for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
-    graph = torch.compile(
+    if torch.__version__ < "2.13":
+        raise ConfigError(f"policy.compile needs torch 2.13 or newer, and this is {torch.__version__}.")
+    graph = torch.compile(  # type: ignore[call-overload]
         function, fullgraph=True, dynamic=False, recompile_limit=_MOST_VARIANTS, options={"deterministic": True}
     )
 

@@ -29,7 +29,7 @@ def gated(gate: Tensor, up: Tensor, *, activation: Callable[[Tensor], Tensor] = 
 
 def rotation_table(cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair's `cos` and `sin` `[T, pairs]` into its matrix, `[T, 2, 2, pairs]`, once for all layers."""
-    return torch.stack([cos, sin, -sin, cos], 1).unflatten(1, (2, 2))
+    return torch.unflatten(torch.stack([cos, sin, -sin, cos], 1), 1, (2, 2))
 
 
 def rotate(heads: Tensor, table: Tensor) -> Tensor:

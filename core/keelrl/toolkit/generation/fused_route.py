@@ -44,8 +44,8 @@ class FusedRoute:
         queries, keys = np.ones((2, len(table)), np.int32)
         for row, (sequence, start, end) in enumerate(chunks):
             table[row, : len(sequence.pages)], queries[row], keys[row] = sequence.pages, end - start, end
-        parts = [[0], queries.cumsum(), [0], keys.cumsum(), keys, table.ravel()]
-        self._tables.copy_(torch.from_numpy(np.concatenate(parts, dtype=np.int32)), non_blocking=True)
+        tables = np.concatenate(([0], queries.cumsum(), [0], keys.cumsum(), keys, table.ravel()), dtype=np.int32)
+        self._tables.copy_(torch.from_numpy(tables), non_blocking=True)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         output, log_sums = varlen_attn(

@@ -62,8 +62,8 @@ def delta_rule_step(
     output, predicted = (pair @ state).chunk(2, 2)  # One pass over the state serves both.
     written = (value.transpose(1, 2) - predicted) * beta.mT[..., None]
     state.addcmul_(key.mT, written)
-    output = output.addcmul((query * key).sum(-1, keepdim=True), written) * key.shape[-1] ** -0.5
-    return output.transpose(1, 2).to(value.dtype)
+    scaled: Tensor = output.addcmul((query * key).sum(-1, keepdim=True), written) * key.shape[-1] ** -0.5
+    return scaled.transpose(1, 2).to(value.dtype)
 
 
 def state_space_step(state: Tensor, inputs: Tensor, step: Tensor, rate: Tensor, write: Tensor, read: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def _in_chunks(part: Tensor) -> Tensor:
     chunks = math.ceil(length / _LONGEST_CHUNK)
     if length % chunks:
         part = pad(part, (0, 0, 0, 0, 0, -length % chunks))
-    return part.unflatten(1, (chunks, -1)).permute(1, 0, 3, 2, 4).float().contiguous().flatten(1, 2)
+    return torch.unflatten(part, 1, (chunks, -1)).permute(1, 0, 3, 2, 4).float().contiguous().flatten(1, 2)
 
 
 def _from_chunks(outputs: list[Tensor], like: Tensor) -> Tensor:

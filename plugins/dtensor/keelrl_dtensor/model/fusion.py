@@ -158,7 +158,7 @@ class Fusion:
         adapter, biases = None, [layer.bias for layer in layers if layer.bias is not None]
         if self._adapters and (factors := [each for each in map(self._factors, layers) if each]):
             downs, ups = zip(*factors, strict=True)
-            adapter = torch.cat(downs), torch.block_diag(*ups) * self._adapters.scale  # type: ignore[no-untyped-call]
+            adapter = torch.cat(downs), torch.block_diag(*ups) * self._adapters.scale
         weights = [layer.weight for layer in layers]
         return Matmul(joined(weights), torch.cat(biases) if biases else None, tuple(map(len, weights)), adapter)
 

@@ -26,7 +26,7 @@ class Matmul(NamedTuple):
         return output.split_with_sizes(self.widths, -1) if len(self.widths) > 1 else (output,)
 
 
-Projection = tuple[Callable[[Tensor], Sequence[Tensor]], ...]
+Projection = tuple[Matmul | Callable[[Tensor], Sequence[Tensor]], ...]
 """The calls that make the outputs of some linear layers: one `Matmul`, or more where they cannot be joined."""
 
 
@@ -64,7 +64,7 @@ class Layer(NamedTuple):
     output: Projection
     output_norm: Norm | None
     mlp_norm: Norm
-    mlp: Callable[[Tensor], Tensor]
+    mlp: GatedMLP | Callable[[Tensor], Tensor]
     mlp_output_norm: Norm | None
     compile: bool
 

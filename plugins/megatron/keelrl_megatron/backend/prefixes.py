@@ -27,7 +27,7 @@ class DetachedPrefixKeys(PrefixKeys):
                 super().keep(layer, *self._copies[layer])
         for part, copy in zip((key, value), self._copies[layer], strict=True):
             if part.requires_grad:
-                part.register_hook(partial(_plus_gradient_of, copy))  # type: ignore[no-untyped-call]
+                part.register_hook(partial(_plus_gradient_of, copy))
 
     def backward(self, states: Tensor) -> None:
         super().backward(states.new_zeros((), requires_grad=True))  # This goes only as far as the copies.

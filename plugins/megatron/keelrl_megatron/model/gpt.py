@@ -84,7 +84,8 @@ class PackedGPTModel(GPTModel):  # type: ignore[misc]
 
     def _rotation(self, positions: Tensor) -> Tensor:
         angles = positions[:, None] * self._frequencies
-        return (rotation_table(angles.cos(), angles.sin()) * self.config.rotary_scale).to(self.config.params_dtype)
+        table: Tensor = rotation_table(angles.cos(), angles.sin()) * self.config.rotary_scale
+        return table.to(self.config.params_dtype)
 
 
 @dataclass
