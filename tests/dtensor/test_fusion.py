@@ -74,7 +74,7 @@ def test_what_a_plugin_does_to_a_module_still_counts(tiny, name, change):
     torch.testing.assert_close(found, oracle.logprobs(data), atol=1e-4, rtol=0)
 
 
-def test_a_layer_that_transformers_has_changed_runs_unfused(tiny, monkeypatch):
+def test_a_layer_that_transformers_has_changed_runs_unfused(tiny, monkeypatch, caplog):
     from transformers.models.llama import modeling_llama
 
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda heads: heads.flip(-1))
@@ -82,6 +82,7 @@ def test_a_layer_that_transformers_has_changed_runs_unfused(tiny, monkeypatch):
     with start(tiny("llama")) as policy:
         found = policy.get_logprobs(data)["logprobs"]
     torch.testing.assert_close(found, Oracle(policy.config).logprobs(data), atol=1e-4, rtol=0)
+    assert "neither fused nor compiled" in caplog.text
 
 
 @pytest.mark.slow

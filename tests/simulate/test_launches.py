@@ -85,6 +85,16 @@ def test_a_graph_that_cannot_serve_gives_way_with_one_warning(tiny, monkeypatch,
     torch.testing.assert_close(found["logprobs"], expected, atol=0.15, rtol=0)
 
 
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_a_generator_records_no_graph_in_a_process_that_trains_meanwhile(tiny, concurrent):
+    generation = {"backend": "hf", "concurrent": concurrent, "stop_token_ids": []}
+    backend = keelrl.load_backend("dtensor")
+    with simulated_gpu() as gpu, backend.from_pretrained(tiny("qwen3"), generation=generation) as policy:
+        gpu.reset()
+        sampled(policy)
+    assert (gpu.operators["graph"] == 0) == concurrent
+
+
 @pytest.mark.parametrize("keys", [{}, LORA], ids=["all weights", "lora"])
 def test_training_reads_nothing_back_between_micro_batches(tiny, keys):
     reads, grpo = [], GrpoLoss(GrpoConfig(entropy_coef=0.1))

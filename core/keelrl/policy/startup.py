@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import torch
 
 from keelrl import discovery
 from keelrl.checkpoint_engine import DirectEngine
@@ -39,6 +40,8 @@ def check_config(config: PolicyConfig, pretrained: Pretrained, tokenizer: Any) -
     """Refuse now what would otherwise fail only at the first step or the first `generate`."""
     if config.scheduler.name != "constant" and config.scheduler.total_steps is None:
         raise ConfigError(f"scheduler.total_steps: a {config.scheduler.name} schedule needs this key.")
+    if config.compile and torch.__version__ < "2.13":
+        raise ConfigError(f"compile: this needs torch 2.13 or newer, not {torch.__version__}.")
     if pretrained.adapter and (transforms := transform_names(config)):
         raise ConfigError(f"{transforms[0]}: this starts from a whole model, not an adapter. Export that first.")
     open_adapter(pretrained, config.lora)

@@ -122,8 +122,10 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             kept = self.engine.kept_with_cache
             if SamplingWeights not in kept:
                 kept[SamplingWeights] = SamplingWeights(self.runner, self.parts.blocks, self.dtype)
+            # Dynamic RoPE reads the positions on the host.
+            capturable = self.mesh.tensor is None and not self.route.plain_rules.rope_keeps_changing
             with kept[SamplingWeights].in_force(), self._autocast(keep_casts=False), tuned_linears(self.model):
-                yield TreeDecoder(self._next_logits, self.device, limits, capturable=self.mesh.tensor is None)
+                yield TreeDecoder(self._next_logits, self.device, limits, capturable)
             return
         with (
             gathered(self.parts.blocks, self.runner),

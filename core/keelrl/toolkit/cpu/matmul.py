@@ -16,7 +16,7 @@ _SMALL_WEIGHT = 1 << 16
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `torch.nn.functional.linear`."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return _in_a_graph(input, weight, bias)
     if weight.numel() < _SMALL_WEIGHT or not input.numel() or not tunes_for_cpu():
         return torch.nn.functional.linear(input, weight, bias)

@@ -7,7 +7,6 @@ from typing import Any, TypeVar, cast
 import torch
 
 from keelrl import device
-from keelrl.errors import ConfigError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,15 +21,14 @@ def compiled(function: Function, enabled: bool = True) -> Function:
 
     It comes back as it is unless `enabled`, inside another such function, and on a plugin's device.
     """
-    if not enabled or torch.compiler.is_compiling() or (device.has_accelerator() and not device.has_cuda()):
+    # `is_compiling` would be true in every thread while any one compiles.
+    if not enabled or torch.compiler.is_dynamo_compiling() or (device.has_accelerator() and not device.has_cuda()):
         return function
     return cast(Function, _for_any_length(function))
 
 
 @cache
 def _for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
-    if torch.__version__ < "2.13":
-        raise ConfigError(f"policy.compile needs torch 2.13 or newer, and this is {torch.__version__}.")
     graph = torch.compile(  # type: ignore[call-overload]
         function, fullgraph=True, dynamic=False, recompile_limit=_MOST_VARIANTS, options={"deterministic": True}
     )

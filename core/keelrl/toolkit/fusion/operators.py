@@ -14,7 +14,7 @@ from keelrl.toolkit.cpu.tuning import tunes_for_cpu
 def rms_norm(states: Tensor, *, weight: Tensor, eps: float) -> Tensor:
     """Normalize the last dimension, and scale by `weight [D]`, or by `weight [heads, D]`."""
     in_float32 = states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if in_float32 and weight.ndim == 1 and not torch.compiler.is_compiling() and tunes_for_cpu():
+    if in_float32 and weight.ndim == 1 and not torch.compiler.is_dynamo_compiling() and tunes_for_cpu():
         return norms.rms_norm(states, weight, eps)
     with torch.autocast(states.device.type, enabled=False):  # It would copy the states to float32.
         if weight.ndim == 1 and weight.dtype == states.dtype:
@@ -37,7 +37,7 @@ def rotate(heads: Tensor, table: Tensor) -> Tensor:
     width = 2 * table.shape[-1]
     if width < heads.shape[-1]:
         return torch.cat([rotate(heads[..., :width], table), heads[..., width:]], -1)
-    if torch.compiler.is_compiling() or not heads.requires_grad:
+    if torch.compiler.is_dynamo_compiling() or not heads.requires_grad:
         return _turned(heads, table)
     turned: Tensor = _Rotate.apply(heads, table)  # type: ignore[no-untyped-call]
     return turned

@@ -4,6 +4,7 @@ What is known to differ only on long rows is read from the config. The rest is t
 model's own eager attention, so an architecture that nobody here has seen is either shown to work or falls back.
 """
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -21,6 +22,8 @@ from keelrl_dtensor import compat
 from keelrl_dtensor.model import attention, hybrids
 from keelrl_dtensor.model.plain_decoder import PlainRows, PlainRules
 from keelrl_dtensor.model.runner import LogitTransform, Runner
+
+LOGGER = logging.getLogger("keelrl.dtensor")
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _LENGTH = 12
@@ -121,6 +124,8 @@ def _try_fusing(runner: Runner, rows: Any, expected: Tensor) -> None:
     runner.fusion.on = True
     with torch.compiler.set_stance("force_eager") if runner.fusion.compile else nullcontext():
         runner.fusion.on = _try_packing(runner, rows, expected, None) is None
+    if not runner.fusion.on:
+        LOGGER.warning("The layers are neither fused nor compiled, since fused ones did not give the model's numbers.")
 
 
 def _try_caches(runner: Runner, rows: Any, uncached: PlainRules, device: torch.device) -> PlainRules:
