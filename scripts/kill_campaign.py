@@ -1,7 +1,7 @@
 """Kill a tiny training run with SIGKILL at seeded moments, and check that it ends bit-identical to an unbroken one.
 
     python scripts/kill_campaign.py                            # 20 moments of GRPO; each run is started again
-    python scripts/kill_campaign.py --recipe all --moments 4   # every kind of run, and the examples of extending.md
+    python scripts/kill_campaign.py --recipe all --moments 4   # each of RECIPES, with the examples of extending.md
     python scripts/kill_campaign.py --victim worker --ranks 2 --moments 3   # a Ray worker; the run restarts it
 
 A moment is the n-th operation on the run's files, which reaches every stage of a save, or a delay after one, which

@@ -175,13 +175,13 @@ class PolicyConfig:
     max_memory_bytes: int | None = field(default=None, validator=positive)
     """Plan as if each device had only this much memory. By default all of a GPU's, and no limit on a CPU."""
     reserved_memory_bytes: int = field(default=0, validator=non_negative)
-    """Leave this much of each device to others, such as further models of the run."""
+    """Leave this much of each device to others, such as another process."""
     max_total_sequence_length: int | None = field(default=None, validator=positive)
     """The longest row: by default, the model's limit."""
     share_prefixes: bool = True
     """Compute a prefix that several rows begin with only once."""
     compile: bool = False
-    """Run the layers through `torch.compile`, in training and sampling. The first run spends minutes on that."""
+    """Run the layers through `torch.compile`, in training and sampling. It needs torch 2.13, and starts slowly."""
     optimizer: OptimizerConfig = field(factory=OptimizerConfig)
     """The update rule."""
     scheduler: SchedulerConfig = field(factory=SchedulerConfig)

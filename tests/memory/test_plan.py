@@ -120,6 +120,12 @@ def test_bytes_reserved_for_others_count(tiny):
         keelrl.load_backend("dtensor").from_pretrained(tiny("llama"), max_memory_bytes=GIB, reserved_memory_bytes=GIB)
 
 
+def test_a_further_model_leaves_the_reserved_bytes_alone_too(tiny, models):
+    limits = {"max_memory_bytes": 64 * GIB, "reserved_memory_bytes": 63 * GIB}
+    with keelrl.load_backend("dtensor").from_pretrained(tiny("llama"), **limits) as policy, pytest.raises(DoesNotFit):
+        policy.named_models.add("teacher", models["0.6B"])
+
+
 @pytest.mark.parametrize("backend", ["dtensor", "megatron"])
 def test_recomputing_turns_itself_on_and_changes_nothing(backend, tiny):
     def step(**keys):

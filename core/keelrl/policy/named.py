@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _INHERITED = (
     *("precision", "seed", "parallel", "share_prefixes", "max_tokens_per_micro_batch", "max_memory_bytes"),
-    *("trust_remote_code", "worker_timeout_seconds"),
+    *("reserved_memory_bytes", "compile", "trust_remote_code", "worker_timeout_seconds"),
 )
 
 

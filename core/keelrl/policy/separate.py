@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-import attrs
-
 from keelrl import discovery
 from keelrl.cluster import Cluster
 from keelrl.completions.result import Completion, OnTokens
@@ -44,7 +42,8 @@ class SeparateGenerator:
                 config = config.from_dict(config.to_dict() | {"max_memory_bytes": policy.memory_plan.generator_bytes})
         if config.generation.concurrent and self._colocated and isinstance(cluster, LocalCluster | TorchrunCluster):
             # Training runs in a thread of the same process, and may not wait for the GPU while a graph is recorded.
-            config = attrs.evolve(config, generation=attrs.evolve(config.generation, cuda_graphs=False))
+            keys = config.to_dict()
+            config = config.from_dict(keys | {"generation": keys["generation"] | {"cuda_graphs": False}})
         self.generator = generator_class(cluster, config, policy.tokenizer, colocated=self._colocated)
         self.generator.take_device = partial(type(self)._take_device, weakref.proxy(self))
         self.turns = Turns(self._policy, self.generator, self._colocated and not config.generation.concurrent)

@@ -22,7 +22,7 @@ def train(
         bool, typer.Option("--dry-run", help="Check config, data and reward, and show an example. Loads no weights.")
     ] = False,
 ) -> None:
-    """Train with GRPO, SFT or DPO. The same command again resumes."""
+    """Train with the config's algorithm, by default GRPO. The same command again resumes."""
     settings = load_config(config, *overrides or ())
     from keelrl_train import loop
     from keelrl_train.dry_run import dry_run as check
