@@ -44,12 +44,14 @@ def test_experts_train_in_the_compute_type_and_their_masters_move(precision, che
         assert not any(map(torch.equal, masters, before))
 
 
-def test_each_generation_casts_the_weights_once_however_many_tokens_it_draws(tiny):
+def test_the_sampler_casts_the_weights_once_until_they_change(tiny):
     with load(tiny("qwen3_moe"), generation={"min_new_tokens": 6, "max_new_tokens": 6}) as policy:
         for _ in range(2):
             with Watch() as watch:
                 policy.generate(keelrl.BatchedDataDict.from_sequences([[5, 6, 7]]))
+                policy.generate(keelrl.BatchedDataDict.from_sequences([[8, 9]]))
             assert (watch.dtypes, watch.casts) == ({torch.bfloat16}, 2 * len(FUSED_WEIGHTS))
+            policy.train(branching_batch(101), MixedLoss())
 
 
 @pytest.mark.parametrize("width", [16, 12], ids=["aligned", "too odd for bfloat16"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -22,8 +23,7 @@ class SamplingWeights:
     def __init__(self, runner: Runner, blocks: Sequence[nn.Module], dtype: torch.dtype) -> None:
         self._runner, self._units = runner, [runner, *blocks]
         self._layers: dict[nn.Module, Any] = {}
-        self._copies: dict[tuple[nn.Module, str], Tensor] = {}
-        made: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
+        originals: dict[tuple[nn.Module, str], Tensor] = {}
         for path, owner in runner.model.named_modules():
             for name, weight in owner.named_parameters(recurse=False):
                 multiplies = isinstance(owner, nn.Linear | Conv1D) or experts.is_stack(owner, weight)
@@ -31,12 +31,12 @@ class SamplingWeights:
                     multiplies and weight.dtype != dtype and not compat.stays_float32(runner.model, f"{path}.{name}")
                 )
                 if casts or isinstance(weight, DTensor):
-                    if weight not in made:
-                        made[weight] = _whole(weight.detach(), dtype)
-                    self._copies[owner, name] = made[weight]
-        for group in runner.fusion.groups:
-            if all((layer, "weight") in self._copies for layer in group):
-                lay_together([self._copies[layer, "weight"] for layer in group])
+                    originals[owner, name] = weight
+        copy_of = cache(lambda weight: _whole(weight.detach(), dtype))  # Tied weights stay tied.
+        for group in runner.fusion.groups:  # These come first, since each is there twice for a moment.
+            if all((layer, "weight") in originals for layer in group):
+                lay_together([copy_of(layer.weight) for layer in group])
+        self._copies = {place: copy_of(weight) for place, weight in originals.items()}
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
