@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 
 from keelrl import ConfigError
 from keelrl.distributed import DistributedInitConfig, torch_distributed_init
@@ -73,6 +74,7 @@ def destroy_groups() -> None:
     for group in compat.process_groups() if dist.is_initialized() else ():
         dist.destroy_process_group(group)
     parallel_state.destroy_model_parallel()
+    MoEAuxLossAutoScaler.main_loss_backward_scale = None  # It would stay on this policy's device.
 
 
 def _sizes(model_config: Any) -> dict[str, int | None]:
