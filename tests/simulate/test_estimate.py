@@ -1,5 +1,6 @@
 """The estimate on shapes alone, against runs on real numbers and against torch's own profile."""
 
+import gc
 from itertools import accumulate
 
 import pytest
@@ -32,6 +33,7 @@ def test_smollm2_on_shapes_peaks_as_on_numbers():
 
 def profiled_peak(run):
     """The most bytes that the CPU's allocator held at once, of those that it gave out during `run`."""
+    gc.collect()  # Or the blocks of an earlier profile are freed during this one, and subtracted.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
