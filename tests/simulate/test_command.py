@@ -146,7 +146,7 @@ def test_other_kinds_of_model_run_on_shapes(tmp_path, architecture):
     assert report_of(config_only(tmp_path, architecture), "--gpu", "H100", *SMALL)["fits"]
 
 
-@pytest.mark.acceptance
+@pytest.mark.slow
 def test_megatron_runs_on_shapes(tmp_path):
     keys = (f"policy.model_name={config_only(tmp_path)}", "backend=megatron")
     assert report_of(EXAMPLES / "quickstart.yaml", *keys, "--gpu", "H100", "--gpus", 2)["fits"]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context
 from typing import Any
+from unittest.mock import patch
 
 import torch.distributed as dist
 
@@ -38,8 +39,14 @@ def first_rank_of(size: int) -> Iterator[Cluster]:
     if dist.is_initialized():
         raise ConfigError("Several GPUs cannot be simulated in a process that is itself a rank.")
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)  # type: ignore[attr-defined]
+    new_group = dist.new_group
+
+    def new_fake_group(*arguments: Any, **keywords: Any) -> Any:
+        """A group that names a real backend, as Megatron's over gloo do, would wait for the other ranks."""
+        return new_group(*arguments, **keywords | {"backend": "fake"})
+
     try:
-        with FirstRank(size) as cluster:
+        with patch.object(dist, "new_group", new_fake_group), FirstRank(size) as cluster:
             yield cluster
     finally:
         dist.destroy_process_group()
