@@ -7,6 +7,9 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
 
 from keelrl import CheckpointError, ConfigError, DataError, WorkerError
 from keelrl_train import Interrupted, train
@@ -48,6 +51,19 @@ def test_a_signal_at_the_end_of_an_epoch_saves_and_the_run_resumes_exactly(setti
     assert signal.getsignal(stop) is handler
     assert checkpoints(settings()) == ["step-000002"]
     assert_same_run(train(settings(reward=noisy_reward(), **keys)), unbroken)
+
+
+@pytest.mark.acceptance
+def test_a_run_that_compiles_anew_resumes_exactly(settings):
+    keys = {"policy": {"compile": True}, "checkpoint_every": 2}
+    unbroken = train(settings("unbroken", steps=4, **keys))
+    train(settings(steps=2, **keys))
+    torch.compiler.reset()
+    counters.clear()
+    with fresh_cache():
+        resumed = train(settings(steps=4, **keys))
+    assert counters["stats"]["unique_graphs"]
+    assert_same_run(resumed, unbroken)
 
 
 def test_a_failed_reward_loses_no_step(settings):
