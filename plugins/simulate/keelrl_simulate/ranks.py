@@ -43,7 +43,8 @@ def first_rank_of(size: int) -> Iterator[Cluster]:
 
     def new_fake_group(*arguments: Any, **keywords: Any) -> Any:
         """A group that names a real backend, as Megatron's over gloo do, would wait for the other ranks."""
-        return new_group(*arguments, **keywords | {"backend": "fake"})
+        keywords["backend"] = "fake"
+        return new_group(*arguments, **keywords)
 
     try:
         with patch.object(dist, "new_group", new_fake_group), FirstRank(size) as cluster:
