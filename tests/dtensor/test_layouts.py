@@ -16,7 +16,7 @@ RAY_LAYOUTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.acceptance)])
 def test_layouts_under_torchrun(ranks):
     assert " passed" in pytest_on_ranks(ranks, Path(__file__).with_name("layouts_on_ranks.py"))
 
