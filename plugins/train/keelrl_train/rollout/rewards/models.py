@@ -22,7 +22,7 @@ from keelrl_train.rollout.rewards.terms import Scores, Term
 class ModelTerm(Term):
     """A decoder with one output runs beside the policy, on the prefix tree. Any other runs in this process."""
 
-    def __init__(self, config: RewardConfig, split: Split, progress: Progress) -> None:
+    def __init__(self, config: RewardConfig, split: Split, answer_key: str, style: str, progress: Progress) -> None:
         name = str(config.model)
         self._model = model = Pretrained.open(PolicyConfig(name, **config.policy))
         if not any(kind.endswith("ForSequenceClassification") for kind in model.hf_config.architectures or ()):
@@ -32,17 +32,17 @@ class ModelTerm(Term):
         with torch.device("meta"):
             head = getattr(self._build("from_config", model.hf_config), "score", None)
         self._is_value_head = isinstance(head, torch.nn.Linear) and head.out_features == 1 and head.bias is None
-        as_function = RewardConfig(function=self._score, weight=config.weight, label=config.label or "model")
-        super().__init__(as_function, split, "", "keelrl", progress)
-        self._keys, self._name = config.policy, f"reward-{zlib.crc32(repr([name, config.policy]).encode()):08x}"
+        as_function = RewardConfig(function=self._score, label=config.label or "model", style="keelrl")
+        super().__init__(as_function, split, answer_key, style, progress)
+        self.config, self._name = config, f"reward-{zlib.crc32(repr([name, config.policy]).encode()):08x}"
 
     def begin(self, columns: Columns) -> Callable[[], Scores]:
         # Not as user code, which would hide a failed worker from the loop that restarts it.
-        return lambda: self._scores(self._score(columns["whole_episodes"]), [], len(columns["completions"]))
+        return lambda: self._scores((self._score(columns["whole_episodes"]), []), len(columns["completions"]))
 
     def start(self, policy: Policy) -> None:
         if self._is_value_head and self._name not in policy.named_models:
-            policy.named_models.add(self._name, self._model.name, head="value", **self._keys)
+            policy.named_models.add(self._name, self._model.name, head="value", **self.config.policy)
 
     def _score(self, whole_episodes: Sequence[Text]) -> list[float]:
         try:

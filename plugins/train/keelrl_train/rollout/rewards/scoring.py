@@ -31,20 +31,13 @@ class Reward:
         self.terms: list[Term] = []
         self._by_source: dict[str | None, list[Term]] = {}
         own = {source.name: reward_of(source.name, source.config.reward) for source in split.sources}
-        made: list[tuple[RewardConfig, Term]] = []
         for source in own or [None]:
-            terms = self._by_source[source] = []
-            for config in own.get(source or "") or configs:
-                term = next((term for other, term in made if other == config), None)
-                if term is None:
-                    term = (
-                        ModelTerm(config, split, progress)
-                        if config.model
-                        else Term(config, split, answer_key, style, progress)
-                    )
-                    made.append((config, term))
-                    self.terms.append(term)
-                terms.append(term)
+            wanted = own.get(source or "") or configs
+            for config in wanted:
+                if not any(term.config == config for term in self.terms):
+                    kind = ModelTerm if config.model else Term
+                    self.terms.append(kind(config, split, answer_key, style, progress))
+            self._by_source[source] = [term for config in wanted for term in self.terms if term.config == config]
         for terms in (self.terms, *self._by_source.values()):
             if len(labels := [term.label for term in terms]) > len(set(labels)):
                 raise ConfigError(f"reward: the terms {labels} must have different names. Give them a `label`.")
@@ -94,11 +87,8 @@ def _with_advice(term: Term, finish: Callable[[], Scores], columns: Columns) -> 
         return finish()
     except DataError as error:
         cause, is_chat = error.__cause__, not isinstance(columns["prompts"][0], str)
-        indexed_a_string = (
-            is_chat and isinstance(cause, TypeError | IndexError | AttributeError) and "str" in str(cause)
-        )
-        if term.style == "keelrl" and (
-            indexed_a_string or (isinstance(cause, KeyError) and "trainer_state" in cause.args)
-        ):
+        misread_a_string = isinstance(cause, TypeError | IndexError | AttributeError) and "str" in str(cause)
+        missed_the_state = isinstance(cause, KeyError) and "trainer_state" in cause.args
+        if term.style == "keelrl" and ((is_chat and misread_a_string) or missed_the_state):
             raise DataError(f"{error}. If it was written for TRL, set reward_style: trl.") from cause
         raise

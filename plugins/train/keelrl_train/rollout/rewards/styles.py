@@ -16,6 +16,8 @@ from keelrl_train.user_code import as_number, call_user_code, load_callable
 
 Columns = Mapping[str, list[Any]]
 Logged = list[tuple[str, float]]
+Outcome = tuple[Any, Logged]
+"""What a call returned, and what it logged."""
 
 TRL_KEYWORDS = ("trainer_state", "log_metric", "log_extra")
 
@@ -77,7 +79,7 @@ class Call:
         columns = {name: values[first : first + size] for name, values in self.columns.items()}
         return attrs.evolve(self, columns=columns, count=min(size, self.count - first))
 
-    def __call__(self, function: Callable[..., Any], seconds: float | None = None) -> tuple[Any, Logged]:
+    def __call__(self, function: Callable[..., Any], seconds: float | None = None) -> Outcome:
         logged: Logged = []
 
         def log_metric(name: str, value: Any) -> None:

@@ -4,7 +4,7 @@ import inspect
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -14,18 +14,10 @@ from keelrl.toolkit.threads import start_thread
 from keelrl_train.config.sections import RewardConfig
 from keelrl_train.data.dataset import Row, Split, cell
 from keelrl_train.deadlines import interruptible
-from keelrl_train.rollout.rewards import builtin
+from keelrl_train.rollout.calls import is_async
+from keelrl_train.rollout.rewards import builtin, styles
 from keelrl_train.rollout.rewards.processes import GraderProcesses
-from keelrl_train.rollout.rewards.styles import (
-    TRL_KEYWORDS,
-    Call,
-    Columns,
-    Logged,
-    Progress,
-    as_messages,
-    is_named,
-    load_reward,
-)
+from keelrl_train.rollout.rewards.styles import TRL_KEYWORDS, Call, Columns, Outcome, Progress
 from keelrl_train.user_code import name_of, timed_out
 
 Scores = list[dict[str, float]]
@@ -42,13 +34,12 @@ class Term:
 
     def __init__(self, config: RewardConfig, split: Split, answer_key: str, style: str, progress: Progress) -> None:
         self.config, self._progress = config, progress
-        self._named = is_named(config.function)
-        self.function = load_reward(config.function)
+        self._named = styles.is_named(config.function)
+        self.function = styles.load_reward(config.function)
         self.label: str = config.label or (config.function if self._named else name_of(self.function))
         self.style = config.style or ("keelrl" if self._named else style)
         self._who = f"The reward {self.label!r}"
         self._parameters = inspect.signature(self.function).parameters
-        self._is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
         self._processes = GraderProcesses(config)
         required = [
             name
@@ -75,18 +66,23 @@ class Term:
     def begin(self, columns: Columns) -> Callable[[], Scores]:
         """Start a concurrent function, and return what waits for its scores. Any other is called only then."""
         call, seconds = self._call_for(columns), self.config.timeout_seconds
-        if self.config.processes:
-            calls = [call.part(row, 1) for row in range(call.count)]
-            return partial(self._from_processes, self._processes.start(calls))
-        if not (self.config.threads or self._is_async):
-            return lambda: self._scores(*call(self.function, seconds), call.count)
-        size, deadline = math.ceil(call.count / max(1, self.config.threads)), time.monotonic() + seconds
-        calls = [call.part(first, size) for first in range(0, call.count, size)]
-        futures = [start_thread(partial(part, self.function), "keelrl-reward") for part in calls]
+        if self.config.processes:  # Each completion has a deadline of its own.
+            calls, deadline = [call.part(row, 1) for row in range(call.count)], None
+            futures = [self._processes.submit(part) for part in calls]
+        elif self.config.threads or is_async(self.function):
+            size, deadline = math.ceil(call.count / max(1, self.config.threads)), time.monotonic() + seconds
+            calls = [call.part(first, size) for first in range(0, call.count, size)]
+            futures = [start_thread(partial(part, self.function), "reward") for part in calls]
+        else:
+            return lambda: self._scores(call(self.function, seconds), call.count)
 
         def finish() -> Scores:
-            results = zip(self._results(futures, max(0.0, deadline - time.monotonic())), calls, strict=True)
-            return [score for (result, logged), part in results for score in self._scores(result, logged, part.count)]
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            done, running = interruptible(partial(wait, futures, left, FIRST_EXCEPTION))
+            ended = [(future.result(), part) for future, part in zip(futures, calls, strict=True) if future in done]
+            if running:
+                raise timed_out(self._who, seconds)
+            return [score for outcome, part in ended for score in self._scores(outcome, part.count)]
 
         return finish
 
@@ -95,25 +91,6 @@ class Term:
 
     def close(self) -> None:
         self._processes.close()
-
-    def _results(self, futures: Sequence[Future[Any]], seconds: float | None) -> list[Any]:
-        done, running = interruptible(partial(wait, futures, seconds, FIRST_EXCEPTION))
-        results = [future.result() for future in futures if future in done]
-        if running:
-            raise timed_out(self._who, self.config.timeout_seconds)
-        return results
-
-    def _from_processes(self, futures: Sequence[Future[Any]]) -> Scores:
-        outcomes = {row: outcome for some in self._results(futures, None) for row, outcome in some.items()}
-        scores = []
-        for _, outcome in sorted(outcomes.items()):
-            if outcome is None:
-                assert self.config.failed_score is not None
-                scores.append({self.label: self.config.failed_score, f"{self.label}/failed": 1.0})
-            else:
-                failures = {} if self.config.failed_score is None else {f"{self.label}/failed": 0.0}
-                scores.append(self._scores(outcome[0], outcome[1], count=1)[0] | failures)
-        return scores
 
     def _takes(self, name: str) -> bool:
         return name in self._parameters or any(one.kind is one.VAR_KEYWORD for one in self._parameters.values())
@@ -128,7 +105,7 @@ class Term:
         else:
             offered = {name: columns[name] for name in columns if name not in _ONLY_BY_NAME}
         if self.style == "trl":
-            offered |= {"completions": as_messages(columns), "completion_ids": columns["completion_ids"]}
+            offered |= {"completions": styles.as_messages(columns), "completion_ids": columns["completion_ids"]}
         given |= {name: values for name, values in offered.items() if self._takes(name)}
         given |= {name: columns[column] for name, column in self.needs.items()}
         given = {name: list(values) for name, values in given.items()}
@@ -149,14 +126,17 @@ class Term:
                 advice = f"{self._who} asks for {mark!r}, as one written for {style} does: set reward_style: {style}."
         return split.column(parameter, advice)
 
-    def _scores(self, result: Any, logged: Logged, count: int) -> Scores:
+    def _scores(self, outcome: Outcome | None, count: int) -> Scores:
+        failed_score = self.config.failed_score
+        failures = {} if failed_score is None else {f"{self.label}/failed": float(outcome is None)}
+        result, logged = outcome or ([failed_score], [])
         self._progress.logged += logged
         scores = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(scores, list | tuple):
             raise DataError(f"{self._who} must return a list of {count} numbers, not {result!r:.80}.")
         if len(scores) != count:
             raise DataError(f"{self._who} returned {len(scores)} values for {count} completions.")
-        return [self._with_details(score) for score in scores]
+        return [self._with_details(score) | failures for score in scores]
 
     def _with_details(self, score: Any) -> dict[str, float]:
         if not (self.style == "verl" and isinstance(score, Mapping)):
