@@ -11,13 +11,13 @@ from transformers import PreTrainedTokenizerFast
 
 from keelrl import Completion, ConfigError, DataError
 from keelrl_train import train
-from keelrl_train.config.sections import DataConfig, EnvironmentConfig, TrainConfig
+from keelrl_train.config.sections import DataConfig, TrainConfig
 from keelrl_train.data.rendering import Renderer
 from keelrl_train.rollout.calls import Caller
 from keelrl_train.rollout.drivers import at_once
 from keelrl_train.rollout.parsing import Reply, ReplyParser, ToolCall
-from keelrl_train.rollout.play import Play, Prompt, Rules
-from keelrl_train.rollout.sessions import Sessions
+from keelrl_train.rollout.play import Play
+from keelrl_train.rollout.sessions import Prompt, Rules
 from keelrl_train.rollout.tools import Toolbox
 from tests.train.support import read_jsonl, write_jsonl
 from tests.train.tool_model import double, write_tool_model
@@ -138,7 +138,7 @@ def test_whatever_the_model_writes_the_episode_goes_on_and_it_reads_each_result(
         return Completion(reply, [0.0] * len(reply))
 
     config = TrainConfig(policy={"model_name": name}, data={"train": ""}, tools=[search])
-    rules, results = Rules(renderer, Sessions(config), "prompt", 10**6, EnvironmentConfig()), []
+    rules, results = Rules(config, renderer, "prompt", 10**6), []
     for _ in range(6):
         play = Play(Prompt({"prompt": "Find it."}), 0, rules)
         at_once(play.run(sample, Caller(None)))

@@ -31,7 +31,7 @@ from keelrl_train.rollout.drivers import Sampler
 from keelrl_train.rollout.episodes import Episode, require_most_succeeded, succeeded
 from keelrl_train.rollout.groups import Rollout, describe, teaches
 from keelrl_train.rollout.in_flight import InFlight
-from keelrl_train.rollout.play import Prompt
+from keelrl_train.rollout.sessions import Prompt
 from keelrl_train.timing import Stopwatch
 from keelrl_train.user_code import blamed
 

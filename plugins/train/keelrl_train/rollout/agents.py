@@ -9,15 +9,15 @@ import attrs
 
 from keelrl import Completion, DataError, GenerationConfig, PluginError, discovery
 from keelrl_train.config.sections import AgentConfig
-from keelrl_train.data.dataset import Row
 from keelrl_train.data.rendering import Renderer
 from keelrl_train.hookspecs import AGENT_SERVERS
 from keelrl_train.rollout.calls import Caller
-from keelrl_train.rollout.drivers import Sample, Submit
+from keelrl_train.rollout.drivers import Submit
 from keelrl_train.rollout.episodes import Episode, TokenRow
 from keelrl_train.rollout.parsing import ReplyParser
-from keelrl_train.rollout.play import Rules
+from keelrl_train.rollout.play import Play, Sample
 from keelrl_train.rollout.rewards.scoring import finite
+from keelrl_train.rollout.sessions import Prompt, Rules
 from keelrl_train.user_code import load_callable
 
 WHO = "The agent"
@@ -69,8 +69,8 @@ def add_turn(episode: Episode, prompt: list[int], reply: Completion, model: Chat
 class Agent:
     """The user's function, and its server, which runs from the first episode until `close`."""
 
-    # Training and evaluation have an `Agent` each, but only one port.
-    _servers: ClassVar[dict[int, tuple[AgentServer, set["Agent"]]]] = {}
+    # Training and evaluation have an `Agent` each, but only one port. They are known by the renderer that they share.
+    _servers: ClassVar[dict[Renderer, AgentServer]] = {}
 
     def __init__(self, config: AgentConfig, model: ChatModel) -> None:
         self.function: Callable[..., Any] = load_callable(config.function, "agent")
@@ -80,38 +80,28 @@ class Agent:
         self._config, self._model = config, model
 
     def server(self) -> AgentServer:
-        if id(self._config) not in self._servers:
-            self._servers[id(self._config)] = (self._kind(self._model, self._config.host, self._config.port), set())
-        server, users = self._servers[id(self._config)]
-        users.add(self)
-        return server
+        if self._model.renderer not in self._servers:
+            self._servers[self._model.renderer] = self._kind(self._model, self._config.host, self._config.port)
+        return self._servers[self._model.renderer]
 
     def close(self) -> None:
-        if id(self._config) in self._servers:
-            server, users = self._servers[id(self._config)]
-            users.discard(self)
-            if not users:
-                del self._servers[id(self._config)]
-                server.close()
+        if server := self._servers.pop(self._model.renderer, None):
+            server.close()
 
 
-class AgentPlay:
-    session = None
-
-    def __init__(self, row: Row, seed: int, rules: Rules, agent: Agent, submit: Submit) -> None:
-        self.row = row
-        self.episode = Episode(prompt=copy.deepcopy(row.get(rules.prompt_key)))
-        self._rules, self._function = rules, agent.function
+class AgentPlay(Play):
+    def __init__(self, prompt: Prompt, seed: int, rules: Rules, agent: Agent, submit: Submit) -> None:
+        super().__init__(prompt, seed, rules)
+        self.episode.prompt = copy.deepcopy(prompt.row.get(rules.prompt_key))
+        self._function = agent.function
         self._recording = agent.server().record(self.episode, submit, seed)
 
     async def run(self, sample: Sample, call: Caller) -> None:
         with self._rules.failing(self.episode):
             with self._recording as endpoint:
-                result = await call(WHO, self._function, copy.deepcopy(dict(self.row)), endpoint)
+                result = await call(WHO, self._function, copy.deepcopy(dict(self.prompt.row)), endpoint)
             if not self.episode.turns:
                 raise DataError(f"{WHO} got no reply from its endpoint. Does it use endpoint.base_url and api_key?")
             terms = result if isinstance(result, Mapping) else {} if result is None else {"agent": result}
             for name, reward in terms.items():
                 self.episode.earn(str(name), finite(reward, WHO))
-
-    async def close(self, call: Caller) -> None: ...

@@ -5,12 +5,12 @@ import inspect
 import math
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any
 
-from keelrl import DataError
+from keelrl import DataError, KeelError
 from keelrl.toolkit.threads import start_thread
 from keelrl_train.user_code import blamed, call_user_code, timed_out
 
@@ -29,6 +29,17 @@ class Caller:
 
     async def __call__(self, who: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         return call_user_code(who, lambda: function(*arguments, **keywords), self.seconds)
+
+    @asynccontextmanager
+    async def closing(self, close: Callable[["Caller"], Awaitable[None]]) -> AsyncIterator[None]:
+        """Await `close` whatever becomes of the block. If both fail, the first error is the one to report."""
+        try:
+            yield
+        except BaseException:
+            with suppress(KeelError):
+                await close(self)
+            raise
+        await close(self)
 
 
 class ConcurrentCaller(Caller):

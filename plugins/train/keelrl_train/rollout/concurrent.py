@@ -5,14 +5,15 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 from keelrl import Completion, DataError, KeelError
 from keelrl_train.deadlines import interruptible
 from keelrl_train.rollout.calls import Caller, ConcurrentCaller
-from keelrl_train.rollout.drivers import Playable, Submit
+from keelrl_train.rollout.drivers import Submit
+from keelrl_train.rollout.play import Play
 from keelrl_train.user_code import event_loop, timed_out
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class ConcurrentEpisodes:
         self._tasks: set[asyncio.Future[Any]] = set()
         self._one_has_ended = threading.Event()
 
-    def start(self, play: Playable, submit: Submit) -> Future[None]:
+    def start(self, play: Play, submit: Submit) -> Future[None]:
         return self._start(partial(_play, play, submit))
 
     def call(self, work: Callable[[Caller], Awaitable[T]]) -> T:
@@ -93,14 +94,9 @@ class ConcurrentEpisodes:
                 raise DataError(f"{timed_out(who, self._seconds or 0)} {advice}")
 
 
-async def _play(play: Playable, submit: Submit, call: Caller) -> None:
-    try:
+async def _play(play: Play, submit: Submit, call: Caller) -> None:
+    async with call.closing(play.close):
         await play.run(partial(_sample, submit), call)
-    except BaseException:
-        with suppress(KeelError):  # The first error is the one to report.
-            await play.close(call)
-        raise
-    await play.close(call)
 
 
 async def _sample(submit: Submit, ids: Sequence[int], seed: int) -> Completion:

@@ -3,16 +3,17 @@
 import types
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import attrs
 import torch
 
-from keelrl import BatchedDataDict, Completion, KeelError, Policy
+from keelrl import BatchedDataDict, Completion, Policy
 from keelrl_train.deadlines import interruptible
 from keelrl_train.rollout.calls import Caller
+from keelrl_train.rollout.play import Play
 from keelrl_train.timing import Stopwatch
 
 Generate = Callable[[Mapping[str, Any]], Mapping[str, Any]]
@@ -32,18 +33,6 @@ class Sampler:
         return cls(partial(policy.generate, **keywords), partial(policy.submit, **keywords))
 
 
-class Sample(Protocol):
-    async def __call__(self, ids: Sequence[int], seed: int, /) -> Completion: ...
-
-
-class Playable(Protocol):
-    """An episode to be played. `close` is called whatever became of `run`."""
-
-    async def run(self, sample: Sample, call: Caller) -> None: ...
-
-    async def close(self, call: Caller) -> None: ...
-
-
 def at_once(coroutine: Coroutine[Any, Any, T]) -> T:
     """Return the result of a coroutine that never suspends, as one does that awaits only a plain `Caller`."""
     try:
@@ -54,36 +43,28 @@ def at_once(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("The coroutine waits for something.")
 
 
-def play_in_lockstep(plays: Sequence[Playable], generate: Generate, call: Caller, clock: Stopwatch) -> None:
+async def play_in_lockstep(plays: Sequence[Play], generate: Generate, call: Caller, clock: Stopwatch) -> None:
     """Sample each turn of all episodes as one batch, and call their code in order, in this thread.
 
-    The coroutines are stepped by hand: with no event loop running, a plain environment may start one of its own.
+    It is run `at_once`, and steps the episodes by hand: with no event loop, a plain environment may start its own.
     """
     running = [play.run(_next_batch, call) for play in plays]
     replies: Sequence[Completion | None] = [None] * len(running)
-    try:
+    async with AsyncExitStack() as ending:
+        for play, episode in zip(plays, running, strict=True):
+            await ending.enter_async_context(call.closing(play.close))
+            ending.callback(episode.close)
         while running:
             with clock.phase("reward"):
                 requests = [_advance(episode, reply) for episode, reply in zip(running, replies, strict=True)]
             running = [episode for episode, request in zip(running, requests, strict=True) if request]
             with clock.phase("generate"):
                 replies = _generate(generate, list(filter(None, requests))) if running else []
-    except BaseException:
-        for episode in running:
-            episode.close()
-        with suppress(KeelError):  # The first error is the one to report.
-            _close(plays, call)
-        raise
-    _close(plays, call)
 
 
 @types.coroutine
-def _suspend(request: tuple[Sequence[int], int]) -> Generator[Any, Completion, Completion]:
-    return (yield request)
-
-
-async def _next_batch(ids: Sequence[int], seed: int) -> Completion:
-    return await _suspend((ids, seed))
+def _next_batch(ids: Sequence[int], seed: int) -> Generator[Any, Completion, Completion]:
+    return (yield ids, seed)
 
 
 def _advance(episode: Coroutine[Any, Any, None], reply: Completion | None) -> Any:
@@ -101,14 +82,3 @@ def _generate(generate: Generate, requests: Sequence[tuple[Sequence[int], int]])
         tokens, logprobs = output["output_ids"][row, reply].tolist(), output["logprobs"][row, reply].tolist()
         replies.append(Completion(token_ids=tokens, logprobs=logprobs, truncated=bool(output["truncated"][row])))
     return replies
-
-
-def _close(plays: Sequence[Playable], call: Caller) -> None:
-    errors = []
-    for play in reversed(plays):
-        try:
-            at_once(play.close(call))
-        except KeelError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]

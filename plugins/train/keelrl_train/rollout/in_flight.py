@@ -10,8 +10,9 @@ from keelrl_train import seeds
 from keelrl_train.config.sections import TrainConfig
 from keelrl_train.rollout.drivers import Sampler
 from keelrl_train.rollout.episodes import Episode
-from keelrl_train.rollout.play import Prompt
-from keelrl_train.rollout.task import AnyPlay, Task
+from keelrl_train.rollout.play import Play
+from keelrl_train.rollout.sessions import Prompt
+from keelrl_train.rollout.task import Task
 from keelrl_train.timing import Stopwatch
 
 
@@ -21,7 +22,7 @@ class _Group:
     """Of its prompt, in the split."""
     seed: int
     first_step: int | None = None
-    plays: Sequence[AnyPlay] = ()
+    plays: Sequence[Play] = ()
     ends: Sequence[Future[None]] = ()
 
     def has_ended(self) -> bool:

@@ -24,7 +24,7 @@ def play_all(policy: Policy, task: Task, samples: int, seed: int) -> Iterator[li
         episodes = task.play(sampler, prompts, samples, seeds.derive(seed, "eval", number), Stopwatch())
         errors += [episode.error for episode in episodes]
         yield from (episodes[first : first + samples] for first in range(0, len(episodes), samples))
-    task.close()
+    task.reward.close()
     require_most_succeeded(errors)
 
 

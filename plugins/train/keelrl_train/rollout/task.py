@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
-import attrs
 import torch
 
 from keelrl import Completion, DataError
@@ -19,19 +17,11 @@ from keelrl_train.rollout.calls import Caller
 from keelrl_train.rollout.concurrent import ConcurrentEpisodes
 from keelrl_train.rollout.drivers import Sampler, at_once, play_in_lockstep
 from keelrl_train.rollout.episodes import Episode
-from keelrl_train.rollout.play import Play, Prompt, Rules
+from keelrl_train.rollout.play import Play
 from keelrl_train.rollout.rewards.scoring import Reward
 from keelrl_train.rollout.rewards.styles import Progress
-from keelrl_train.rollout.sessions import Sessions, StepSession, ToolSession
+from keelrl_train.rollout.sessions import Prompt, Rules, StepSession, ToolSession
 from keelrl_train.timing import Stopwatch
-
-AnyPlay = Play | AgentPlay
-
-
-class _Prompts(Examples[Prompt]):
-    def get(self, index: int) -> Prompt | None:
-        prompt = super().get(index)
-        return prompt and attrs.evolve(prompt, index=index)
 
 
 class Task:
@@ -46,18 +36,18 @@ class Task:
         config: TrainConfig,
         progress: Progress | None = None,
     ) -> None:
-        data, options, sessions = renderer.config, config.environment or EnvironmentConfig(), Sessions(config)
+        data, options = renderer.config, config.environment or EnvironmentConfig()
         self.renderer = renderer
         self.reward = Reward(reward, split, data.answer_key, config.reward_style, progress)
         model = ChatModel(config.policy.model_name, renderer, max_length, config.policy.generation)
         self._agent = config.agent and Agent(config.agent, model)
-        has_own_prompts = bool(sessions.factories or self._agent)
+        has_own_prompts = bool(config.agent or config.environment_factory or options.factory)
         if has_own_prompts:
             prompt_key = split.find(data.prompt_key) or data.prompt_key
         else:
             prompt_key = split.column(data.prompt_key, "Set data.prompt_key.")
         self._prompt_key = None if has_own_prompts else prompt_key
-        self._rules = Rules(renderer, sessions, prompt_key, max_length, options)
+        self._rules = Rules(config, renderer, prompt_key, max_length)
         needed = {column for term in self.reward.terms for column in term.needs.values()}
         self._columns = [name for name in split.rows.columns if name != prompt_key or name in needed]
         self._answer_key = split.find(data.answer_key)
@@ -69,7 +59,7 @@ class Task:
         self._reopens = False
         self._needs_reward = config.algorithm != "distill"
         # An environment may be costly to start, so its prompts are not checked ahead.
-        self.prompts = _Prompts(split, self._encode, data, check_ahead=not has_own_prompts, check=self._check)
+        self.prompts = Examples(split, self._encode, data, check_ahead=not has_own_prompts, check=self._check)
 
     def play(
         self, sampler: Sampler, prompts: Sequence[Prompt], samples: int, seed: int, clock: Stopwatch
@@ -85,33 +75,33 @@ class Task:
             finally:
                 self.episodes.cancel()
         else:
-            play_in_lockstep(plays, sampler.generate, self._call, clock)
+            at_once(play_in_lockstep(plays, sampler.generate, self._call, clock))
         with clock.phase("reward"):
             return self.score(plays)
 
-    def plays(self, sampler: Sampler, prompts: Sequence[Prompt], samples: int, seed: int) -> list[AnyPlay]:
-        plays: list[AnyPlay] = []
+    def plays(self, sampler: Sampler, prompts: Sequence[Prompt], samples: int, seed: int) -> list[Play]:
+        plays: list[Play] = []
         for prompt in prompts:
             for _ in range(samples):
                 own_seed = seeds.derive(seed, len(plays))
                 if self._agent:
-                    plays.append(AgentPlay(prompt.row, own_seed, self._rules, self._agent, sampler.submit))
+                    plays.append(AgentPlay(prompt, own_seed, self._rules, self._agent, sampler.submit))
                 else:
                     plays.append(Play(prompt, own_seed, self._rules))
         return plays
 
-    def score(self, plays: Sequence[AnyPlay]) -> list[Episode]:
+    def score(self, plays: Sequence[Play]) -> list[Episode]:
         """Add the reward functions' terms to episodes that have ended."""
         sound = [play for play in plays if play.episode.error is None]
         scores = self.reward.score(self._reward_columns(sound)) if sound else []
         for play, (total, terms) in zip(sound, scores, strict=True):
-            episode = play.episode
+            episode, row = play.episode, play.prompt.row
             episode.reward += total
             episode.reward_terms |= terms
-            episode.row_index = getattr(play.row, "index", 0)
-            episode.source = play.row[SOURCE_NAME] if self.prompts.split.sources else None
-            episode.answer = None if (answer := play.row.get(self._answer_key or "")) is None else str(answer)
-            if not episode.reward_terms and (self._agent or self._tried) and self._needs_reward:
+            episode.row_index = play.prompt.index
+            episode.source = row[SOURCE_NAME] if self.prompts.split.sources else None
+            episode.answer = None if (answer := row.get(self._answer_key or "")) is None else str(answer)
+            if not episode.reward_terms and self._needs_reward:
                 raise DataError("An episode has no reward. Set `reward`, or let the environment or the agent give one.")
             if play.session is not None:
                 play.session.release()
@@ -134,7 +124,7 @@ class Task:
 
     def prompt(self, index: int) -> Prompt:
         """Return a prompt that was drawn before. If it has become too long, its episodes say so."""
-        return self.prompts.get(index) or Prompt(self.prompts.split[index], index=index)
+        return self.prompts.get(index) or Prompt(self.prompts.split[index])
 
     def example_rows(self) -> Iterator[list[int]]:
         """Yield the tokens of each prompt. For an agent, whose prompts are its own, those of the prompt column."""
@@ -170,11 +160,11 @@ class Task:
     def _encode(self, row: Row) -> Prompt:
         if self._agent:
             return Prompt(row)
-        if not self._rules.sessions.factories:
+        if not self._rules.factories:
             return self._open(row)
         # Each factory is tried once, which shows whether it is async. After that, a start beyond the episodes' own
         # would hold everything up. Only a plain `Environment` gets one, so that an over-long row can be passed over.
-        if self._reopens or self._rules.sessions.route(row) not in self._tried:
+        if self._reopens or self._rules.route(row) not in self._tried:
             try:
                 return self._open(row)
             except DataError as error:
@@ -184,13 +174,12 @@ class Task:
 
     def _open(self, row: Row) -> Prompt:
         session = at_once(self._rules.open(row, self._call))
-        self._tried.add(self._rules.sessions.route(row))
+        self._tried.add(self._rules.route(row))
         self.is_concurrent |= session.is_async
         self._reopens = isinstance(session, StepSession) and not self.is_concurrent
-        try_out = partial(self._rules.try_out, session, row)
         if session.is_async and session.instance is not None:
-            return self.episodes.call(try_out)  # What `reset` opens in a task, `close` must close in the same.
-        return at_once(try_out(self._call))
+            return self.episodes.call(session.try_out)  # What `reset` opens in a task, `close` must close in the same.
+        return at_once(session.try_out(self._call))
 
     def _whole(self, episode: Episode) -> Any:
         """Return the messages of a chat, or else the prompt and all that followed it as one text."""
@@ -198,7 +187,7 @@ class Task:
             return episode.conversation
         return episode.prompt + self.renderer.decode(episode.ids[episode.prompt_length :])
 
-    def _reward_columns(self, plays: Sequence[AnyPlay]) -> dict[str, list[Any]]:
+    def _reward_columns(self, plays: Sequence[Play]) -> dict[str, list[Any]]:
         episodes = [play.episode for play in plays]
         columns: dict[str, list[Any]] = {}
         if self.reward.asks_for("whole_episodes"):
@@ -207,7 +196,7 @@ class Task:
             columns["conversation"] = [episode.conversation for episode in episodes]
         if any(isinstance(play.session, ToolSession) and play.session.instance is not None for play in plays):
             columns["environments"] = [play.session and play.session.instance for play in plays]
-        columns |= {name: [play.row.get(name) for play in plays] for name in self._columns}
+        columns |= {name: [play.prompt.row.get(name) for play in plays] for name in self._columns}
         columns["prompts"] = [episode.prompt for episode in episodes]
         columns["completions"] = [episode.reply for episode in episodes]
         columns["raw_completions"] = [episode.raw_reply for episode in episodes]
