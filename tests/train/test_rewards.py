@@ -1,6 +1,7 @@
 import asyncio
 import signal
 import threading
+from contextlib import closing
 
 import numpy
 import pytest
@@ -146,3 +147,16 @@ def test_a_reward_that_hangs_times_out(score, kind):
     with pytest.raises(DataError, match="timed out"):
         score(term | {"timeout_seconds": 0.05})
     released.set()
+
+
+@pytest.mark.slow
+def test_a_graders_processes_last_until_it_is_closed_and_then_start_anew(tmp_path):
+    (tmp_path / "grader.py").write_text("import os\ndef pid(completions):\n    return [os.getpid()]\n")
+    split = Split.open(write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "p"}]))
+    reward = Reward([RewardConfig(function=f"{tmp_path}/grader.py:pid", processes=1)], split, "gold")
+    pids = []
+    for _ in range(2):
+        with closing(reward):
+            pids.append({total for _ in range(2) for total, _ in reward.score(COLUMNS)})
+    assert [len(each) for each in pids] == [1, 1]
+    assert pids[0] != pids[1]
