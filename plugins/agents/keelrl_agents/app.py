@@ -1,8 +1,7 @@
 """The routes."""
 
-import asyncio
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
 
 import fastapi
 from fastapi import FastAPI, Response
@@ -10,12 +9,10 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from keelrl_agents.exchange import Exchange, as_api_errors, json_response
-from keelrl_agents.protocol import MAX_BODY_BYTES, ApiError, ChatRequest, CompletionRequest, GenerateRequest, Request
-from keelrl_agents.responses import ChatWriter, TextWriter, TokenWriter
+from keelrl_agents.exchange import Exchange, json_response
+from keelrl_agents.protocol import MAX_BODY_BYTES, AnyRequest, ApiError, ChatRequest, CompletionRequest, GenerateRequest
+from keelrl_agents.responses import ChatWriter, TextWriter, TokenWriter, Writer
 from keelrl_agents.session import Session
-
-Body = TypeVar("Body", bound=Request)
 
 
 def make_app(session_of: Callable[[str], Session | None]) -> FastAPI:
@@ -29,12 +26,6 @@ def make_app(session_of: Callable[[str], Session | None]) -> FastAPI:
             raise ApiError(401, "The API key is missing or wrong, or its episode is over.", "invalid_api_key")
         return session
 
-    async def read(http: fastapi.Request, kind: type[Body]) -> tuple[Session, Body]:
-        session = authorized(http)
-        request = _validated(await _body(http), kind)
-        session.check_model(request.model)
-        return session, request
-
     @app.get("/health")
     async def health() -> Response:
         return json_response({"status": "ok"})
@@ -45,26 +36,15 @@ def make_app(session_of: Callable[[str], Session | None]) -> FastAPI:
         card = {"id": model.name, "object": "model", "created": 0, "owned_by": "keelrl"}
         return json_response({"object": "list", "data": [card | {"max_model_len": model.max_length}]})
 
-    @app.post("/v1/chat/completions")
-    async def chat(http: fastapi.Request) -> Response:
-        session, request = await read(http, ChatRequest)
-        with as_api_errors(session):
-            prompt = await asyncio.to_thread(session.chat_prompt, request)
-        return await Exchange(session, request, request, [prompt], ChatWriter).respond(http)
+    async def sample(body: type[AnyRequest], writer: type[Writer], http: fastapi.Request) -> Response:
+        session = authorized(http)
+        request = _validated(await _body(http), body)
+        session.check_model(request.model)
+        return await Exchange(session, request, writer).respond(http)
 
-    @app.post("/v1/completions")
-    async def completions(http: fastapi.Request) -> Response:
-        session, request = await read(http, CompletionRequest)
-        with as_api_errors(session):
-            prompts = [await asyncio.to_thread(session.text_prompt, prompt) for prompt in request.prompts]
-        return await Exchange(session, request, request, prompts, TextWriter).respond(http)
-
-    @app.post("/inference/v1/generate")
-    async def generate(http: fastapi.Request) -> Response:
-        session, request = await read(http, GenerateRequest)
-        prompt = session.text_prompt(request.token_ids)
-        return await Exchange(session, request, request.sampling_params, [prompt], TokenWriter).respond(http)
-
+    app.add_route("/v1/chat/completions", partial(sample, ChatRequest, ChatWriter), ["POST"])
+    app.add_route("/v1/completions", partial(sample, CompletionRequest, TextWriter), ["POST"])
+    app.add_route("/inference/v1/generate", partial(sample, GenerateRequest, TokenWriter), ["POST"])
     return app
 
 
@@ -80,7 +60,7 @@ async def _body(http: fastapi.Request) -> bytearray:
     return body
 
 
-def _validated(body: bytearray, kind: type[Body]) -> Body:
+def _validated(body: bytearray, kind: type[AnyRequest]) -> AnyRequest:
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -13,8 +13,8 @@ import fastapi
 from fastapi.responses import Response, StreamingResponse
 
 from keelrl import Completion, ConfigError, DataError, KeelError
-from keelrl_agents.choices import Choice, Prompt
-from keelrl_agents.protocol import MAX_CHOICES, ApiError, Request, Sampling
+from keelrl_agents.choices import Choice
+from keelrl_agents.protocol import MAX_CHOICES, AnyRequest, ApiError, GenerateRequest
 from keelrl_agents.responses import Json, Writer, usage
 from keelrl_agents.session import Session, too_long
 from keelrl_train.serving import Overlong
@@ -24,15 +24,9 @@ Event = tuple[Writer, Completion | Future[Completion]]
 
 
 class Exchange:
-    def __init__(
-        self, session: Session, request: Request, sampling: Sampling, prompts: Sequence[Prompt], kind: type[Writer]
-    ) -> None:
-        repeated = [prompt for prompt in prompts for _ in range(sampling.n or 1)]
-        if len(repeated) > MAX_CHOICES:
-            raise ApiError(400, f"A request may ask for {MAX_CHOICES} choices, not {len(repeated)}.", param="n")
-        self._session, self._request = session, request
-        self._choices = [Choice(session.model, prompt, sampling, index) for index, prompt in enumerate(repeated)]
-        self._writers = [kind(request, choice) for choice in self._choices]
+    def __init__(self, session: Session, request: AnyRequest, kind: type[Writer]) -> None:
+        self._session, self._request, self._kind = session, request, kind
+        self._writers: list[Writer] = []
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         id_ = f"{kind.prefix}-{uuid.uuid4().hex}"
@@ -41,7 +35,8 @@ class Exchange:
 
     async def respond(self, http: fastapi.Request) -> Response:
         try:
-            await asyncio.to_thread(self._submit)
+            with self._as_api_errors():
+                await asyncio.to_thread(self._submit)
         except BaseException:
             self._end()
             raise
@@ -54,14 +49,20 @@ class Exchange:
         for writer, completion, _ in ended:
             writer.choice.whole = completion
         self._end()
-        choices = {"choices": [writer.whole() for writer in self._writers], "usage": usage(self._choices)}
+        choices = {"choices": [writer.whole() for writer in self._writers], "usage": usage(self._writers)}
         return json_response(self._envelope | self._writers[0].header() | choices)
 
     def _submit(self) -> None:
-        for writer in self._writers:
+        session, request = self._session, self._request
+        sampling = request.sampling_params if isinstance(request, GenerateRequest) else request
+        prompts = [prompt for prompt in session.prompts(request) for _ in range(sampling.n or 1)]
+        if len(prompts) > MAX_CHOICES:
+            raise ApiError(400, f"A request may ask for {MAX_CHOICES} choices, not {len(prompts)}.", param="n")
+        for index, prompt in enumerate(prompts):
+            writer = self._kind(request, Choice(session.model, prompt, sampling, index))
+            self._writers.append(writer)
             tell = partial(self._tell, writer)
-            with as_api_errors(self._session):
-                self._session.start(writer.choice, tell if self._request.stream else None).add_done_callback(tell)
+            session.start(writer.choice, tell if request.stream else None).add_done_callback(tell)
 
     def _tell(self, writer: Writer, news: Completion | Future[Completion]) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, (writer, news))
@@ -73,7 +74,7 @@ class Exchange:
             return writer, news, False
         if news.cancelled():
             raise ApiError(409, "The request was cancelled: its episode is over, or the server is stopping.")
-        with as_api_errors(self._session):
+        with self._as_api_errors():
             return writer, news.result(), True
 
     async def _stream(self) -> AsyncIterator[str]:
@@ -89,28 +90,27 @@ class Exchange:
                 yield _event(self._envelope | header | {"choices": [choice]})
                 header = {}
             if self._request.stream_options and self._request.stream_options.include_usage:
-                yield _event(self._envelope | {"choices": [], "usage": usage(self._choices)})
+                yield _event(self._envelope | {"choices": [], "usage": usage(self._writers)})
         except ApiError as error:
             yield _event(error.body)
         yield "data: [DONE]\n\n"
 
     def _end(self) -> None:
-        for choice in self._choices:
-            self._session.end(choice)
+        for writer in self._writers:
+            self._session.end(writer.choice)
 
-
-@contextmanager
-def as_api_errors(session: Session) -> Iterator[None]:
-    """Tell what is wrong with a request from a failure of the sampler, which ends the session."""
-    try:
-        yield
-    except Overlong as error:
-        raise too_long(session.model, "more") from error
-    except KeelError as error:
-        if isinstance(error, DataError | ConfigError):
-            raise ApiError(400, str(error)) from error
-        session.fail(error)
-        raise ApiError(500, "The model has failed. The server's log says why.") from error
+    @contextmanager
+    def _as_api_errors(self) -> Iterator[None]:
+        """Tell what is wrong with a request from a failure of the sampler, which ends the session."""
+        try:
+            yield
+        except Overlong as error:
+            raise too_long(self._session.model, "more") from error
+        except KeelError as error:
+            if isinstance(error, DataError | ConfigError):
+                raise ApiError(400, str(error)) from error
+            self._session.fail(error)
+            raise ApiError(500, "The model has failed. The server's log says why.") from error
 
 
 def json_response(body: Json, status: int = 200) -> Response:

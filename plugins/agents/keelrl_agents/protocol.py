@@ -123,3 +123,10 @@ class CompletionRequest(Request, Sampling):
 class GenerateRequest(Request):
     token_ids: TokenIds
     sampling_params: Sampling = Sampling()
+
+    @property
+    def prompts(self) -> list[Any]:
+        return [self.token_ids]
+
+
+AnyRequest = ChatRequest | CompletionRequest | GenerateRequest

@@ -49,10 +49,10 @@ class Recording(Session):
     def check_model(self, name: str | None) -> None:
         """Any name is the policy's, so that an agent with one written into it needs no change."""
 
-    def text_prompt(self, text: str | list[int]) -> Prompt:
+    def _text_prompt(self, text: str | list[int]) -> Prompt:
         continued = [each for each in self._by_text if isinstance(text, str) and text.startswith(each[0])]
         if not isinstance(text, str) or not continued:
-            return super().text_prompt(text)
+            return super()._text_prompt(text)
         _, start, turn = max(reversed(continued), key=lambda each: len(each[0]))
         end, length = self._repeated(turn, text[start:])
         rest = self.model.renderer.bridge(text, turn.row[end - 1], text[start + length :])

@@ -72,9 +72,8 @@ class ChatWriter(Writer):
         calls = _calls(message)
         content = {"role": "assistant", "content": message["content"] or (None if calls else "")}
         content |= _with_both_names(message.get("reasoning_content")) | ({"tool_calls": calls} if calls else {})
-        return (
-            self._tokens(self.choice.sampled) | self._ending("tool_calls" if calls else "stop") | {"message": content}
-        )
+        ending = self._ending("tool_calls" if calls else "stop")
+        return self._tokens(self.choice.sampled) | ending | {"message": content}
 
     def piece(self, piece: Completion) -> Json:
         text, events, news = self.choice.add(piece), list[Json](), dict.fromkeys(self._sent, "")
@@ -103,11 +102,8 @@ class ChatWriter(Writer):
                 news[field] = news[field].lstrip()
             self._sent[field] += news[field]
         role, self._role = self._role, {}
-        return (
-            role
-            | ({"content": news["content"]} if news["content"] else {})
-            | _with_both_names(news["reasoning_content"])
-        )
+        content = {"content": news["content"]} if news["content"] else {}
+        return role | content | _with_both_names(news["reasoning_content"])
 
 
 class TextWriter(Writer):
@@ -151,9 +147,8 @@ class TokenWriter(Writer):
     prefix, objects = "generate", ("generate", "generate.chunk")
 
     def __init__(self, request: Request, choice: Choice) -> None:
-        super().__init__(
-            request.model_copy(update={"return_token_ids": True, "return_tokens_as_token_ids": True}), choice
-        )
+        with_ids = request.model_copy(update={"return_token_ids": True, "return_tokens_as_token_ids": True})
+        super().__init__(with_ids, choice)
 
     def whole(self) -> Json:
         return self._tokens(self.choice.sampled) | self._ending()
@@ -166,7 +161,8 @@ class TokenWriter(Writer):
         return self._ending() | {"token_ids": []}
 
 
-def usage(choices: Sequence[Choice]) -> Json:
+def usage(writers: Sequence[Writer]) -> Json:
+    choices = [writer.choice for writer in writers]
     firsts = {choice.prompt: choice for choice in reversed(choices)}
     given = sum(len(prompt.ids) for prompt in firsts)
     sampled = sum(len(choice.sampled.token_ids) for choice in choices)

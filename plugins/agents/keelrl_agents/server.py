@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import uvicorn
 
 from keelrl.toolkit.threads import start_thread
+from keelrl_agents import Endpoint
 from keelrl_agents.app import make_app
-from keelrl_agents.endpoint import Endpoint
 from keelrl_agents.recording import Recording
 from keelrl_agents.session import Session, Submit
 from keelrl_agents.sockets import allow_many_connections, listen, url_of

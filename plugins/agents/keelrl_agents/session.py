@@ -12,7 +12,7 @@ import attrs
 
 from keelrl import Completion
 from keelrl_agents.choices import Choice, Prompt
-from keelrl_agents.protocol import ApiError, ChatRequest, Sampling
+from keelrl_agents.protocol import AnyRequest, ApiError, ChatRequest, Sampling
 from keelrl_train.serving import ChatModel
 
 Submit = Callable[..., Future[Completion]]
@@ -37,7 +37,9 @@ class Session:
             message = f"The model {name!r:.80} does not exist. This server has {self.model.name!r}."
             raise ApiError(404, message, "model_not_found", "model")
 
-    def chat_prompt(self, request: ChatRequest) -> Prompt:
+    def prompts(self, request: AnyRequest) -> list[Prompt]:
+        if not isinstance(request, ChatRequest):
+            return [self._text_prompt(text) for text in request.prompts]
         variables = request.chat_template_kwargs or {}
         # One of these is the template itself, which is code.
         reserved = inspect.signature(self.model.renderer.tokenizer.apply_chat_template).parameters
@@ -45,10 +47,7 @@ class Session:
             raise ApiError(400, f"chat_template_kwargs: {taken[0]} is no variable.", param="chat_template_kwargs")
         renderer = self.model.renderer.for_row({"chat_template_kwargs": variables})
         messages = [dict(message) for message in renderer.prepare(request.messages)]  # type: ignore[arg-type]
-        return self._chat_prompt(attrs.evolve(self.model, renderer=renderer), messages, request)
-
-    def text_prompt(self, text: str | list[int]) -> Prompt:
-        return Prompt(self.model.renderer.prompt(text), text) if isinstance(text, str) else Prompt(text)
+        return [self._chat_prompt(attrs.evolve(self.model, renderer=renderer), messages, request)]
 
     def start(self, choice: Choice, on_tokens: Callable[[Completion], object] | None) -> Future[Completion]:
         room = self.model.max_length - len(choice.prompt.ids)
@@ -79,6 +78,9 @@ class Session:
             for choice in list(self._open):
                 self.end(choice)
             self._is_closed = True
+
+    def _text_prompt(self, text: str | list[int]) -> Prompt:
+        return Prompt(self.model.renderer.prompt(text), text) if isinstance(text, str) else Prompt(text)
 
     def _chat_prompt(self, model: ChatModel, messages: list[dict[str, Any]], request: ChatRequest) -> Prompt:
         return Prompt(model.renderer.prompt(messages, request.tools))
