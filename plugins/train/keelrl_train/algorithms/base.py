@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import attrs
 import torch
 
-from keelrl import BatchedDataDict, ConfigError, DataError, KeelError, LossFunction, ModelError, Policy
+from keelrl import BatchedDataDict, ConfigError, DataError, KeelError, LossFunction, ModelError, Policy, PolicyConfig
 from keelrl.data import pad_rows
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.algorithms.joints import loss_metrics
@@ -67,14 +67,13 @@ class Inputs:
             for term in task.reward.terms:
                 term.start(policy)
 
-    def require_same_tokens(self, role: str, model: Pretrained) -> None:
+    def require_same_tokens(self, role: str, config: PolicyConfig) -> None:
         """Refuse a second model to which the policy's token ids mean something else."""
+        model = Pretrained.open(config)
         if (tokenizer := model.load_tokenizer()) is None:
             raise ModelError(f"The {role} {model.name} has no tokenizer to compare with the policy's.")
-        theirs = tokenizer.get_vocab()
-        if other := sorted(
-            token for token, id_ in self.renderer.tokenizer.get_vocab().items() if theirs.get(token) != id_
-        ):
+        ours, theirs = self.renderer.tokenizer.get_vocab(), tokenizer.get_vocab()
+        if other := sorted(token for token, id_ in ours.items() if theirs.get(token) != id_):
             raise ModelError(
                 f"The {role} {model.name} needs the policy's tokenizer, "
                 f"but has other ids or none for {len(other)} tokens, such as {other[0]!r}."
@@ -206,6 +205,19 @@ class Algorithm(ABC):
     def optimizer_steps_for(self, rows: int) -> int:
         return math.ceil(rows / (self.config.policy.train_global_batch_size or rows))
 
+    def _with_loss_metrics(self, metrics: Metrics, sums: Metrics) -> Metrics:
+        """Add a loss's own metrics, as means over the optimizer steps. One whose name is taken goes under `loss/`."""
+        updates = self.updates_per_step
+        return metrics | {f"loss/{name}" if name in metrics else name: total / updates for name, total in sums.items()}
+
+    def _score_held_out(self, policy: Policy, task: Task | None) -> StepReport:
+        """Score one greedy response to each held-out prompt."""
+        if task is None:
+            return StepReport()
+        episodes = [episode for (episode,) in play_all(policy, task, 1, self.config.seed)]
+        samples = [task.sample(episode) | {"held_out": True} for episode in episodes[: self.config.saved_samples]]
+        return StepReport(held_out_metrics(episodes, len(task.prompts)), samples)
+
 
 def as_batch(rows: Sequence[Tokens | TokenRow]) -> BatchedDataDict[Any]:
     batch: BatchedDataDict[Any] = BatchedDataDict.from_sequences(row.ids for row in rows)
@@ -235,17 +247,3 @@ def update(
         for name, values in loss_metrics(result).items():
             shares[name] += values
     return metrics, {name: math.fsum(values) for name, values in shares.items()}
-
-
-def with_loss_metrics(metrics: Metrics, sums: Metrics, updates: int) -> Metrics:
-    """Add a loss's own metrics, as means over the optimizer steps. One whose name is taken goes under `loss/`."""
-    return metrics | {f"loss/{name}" if name in metrics else name: total / updates for name, total in sums.items()}
-
-
-def held_out_report(policy: Policy, task: Task | None, config: TrainConfig) -> StepReport:
-    """Score one greedy response to each held-out prompt."""
-    if task is None:
-        return StepReport()
-    episodes = [episode for (episode,) in play_all(policy, task, 1, config.seed)]
-    samples = [task.sample(episode) | {"held_out": True} for episode in episodes[: config.saved_samples]]
-    return StepReport(held_out_metrics(episodes, len(task.prompts)), samples)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from keelrl import BatchedDataDict, ConfigError, LossFunction, Policy, PolicyConfig
-from keelrl.toolkit.hf import Pretrained
 from keelrl_train.algorithms.base import Inputs
 from keelrl_train.algorithms.grpo import Grpo
 from keelrl_train.algorithms.losses import Share, scored_tokens
@@ -71,9 +70,7 @@ class Distillation(Grpo):
                 "distill has only the teacher's term. To add it to another loss, use grpo with a teacher."
             )
         super().__init__(inputs)
-        inputs.require_same_tokens(
-            "teacher", Pretrained.open(PolicyConfig(self.teacher.model_name, **self.teacher.policy))
-        )
+        inputs.require_same_tokens("teacher", PolicyConfig(self.teacher.model_name, **self.teacher.policy))
         self.loss = DistillationLoss(self.teacher.beta, self.teacher.weight, None if alone else self.loss)
 
     def start(self, policy: Policy) -> None:
@@ -84,9 +81,8 @@ class Distillation(Grpo):
         batch, size = super().batch(policy, rollout, clock), self.inputs.pretrained.vocab_size
         with clock.phase("teacher"), policy.named_models.using("teacher") as teacher:
             # Models with one tokenizer may pad their vocabularies differently, with ids that stand for no token.
-            rows = {**batch, "input_ids": batch["input_ids"].clamp(max=teacher.pretrained.vocab_size - 1)}
-            top = teacher.get_topk_logprobs(
-                rows, min(self.teacher.top_k, size, teacher.pretrained.vocab_size), among=size
-            )
+            its_size = teacher.pretrained.vocab_size
+            rows = {**batch, "input_ids": batch["input_ids"].clamp(max=its_size - 1)}
+            top = teacher.get_topk_logprobs(rows, min(self.teacher.top_k, size, its_size), among=size)
         batch["topk_ids"], batch["teacher_logprobs"] = top["topk_ids"], top["topk_logprobs"]
         return batch

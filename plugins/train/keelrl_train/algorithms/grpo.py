@@ -13,16 +13,7 @@ from keelrl import BatchedDataDict, ConfigError, KeelError, LossFunction, Policy
 from keelrl.data import pad_rows
 from keelrl_train import seeds
 from keelrl_train.algorithms.advantages import group_advantages, overlong_penalty, per_term_advantages
-from keelrl_train.algorithms.base import (
-    Algorithm,
-    Inputs,
-    Preview,
-    StepReport,
-    as_batch,
-    held_out_report,
-    update,
-    with_loss_metrics,
-)
+from keelrl_train.algorithms.base import Algorithm, Inputs, Preview, StepReport, as_batch, update
 from keelrl_train.algorithms.joints import UserAdvantage, UserLoss
 from keelrl_train.algorithms.losses import GrpoLoss
 from keelrl_train.config.sections import FAMILY
@@ -57,11 +48,8 @@ class Grpo(Algorithm):
             raise ConfigError("grpo.max_staleness needs a separate generator: set policy.generation.backend.")
         if options.max_staleness and options.importance_cap is None:
             options = attrs.evolve(options, importance_cap=ASYNC_IMPORTANCE_CAP)
-        if (
-            config.samples_per_prompt == 1
-            and config.algorithm in FAMILY
-            and not (config.advantage or config.loss or config.teacher)
-        ):
+        learns_from_groups = config.algorithm in FAMILY and not (config.advantage or config.loss or config.teacher)
+        if learns_from_groups and config.samples_per_prompt == 1:
             LOGGER.warning("samples_per_prompt is 1, so every advantage is 0 and the reward teaches nothing.")
         self.options = options
         self.loss: LossFunction = GrpoLoss(options, config.policy.generation.max_new_tokens)
@@ -95,7 +83,7 @@ class Grpo(Algorithm):
             advice = "" if self.options.importance_cap else " grpo.importance_cap=2 corrects for it."
             LOGGER.warning("Sampler and trainer disagree: the mismatch is %.3f.%s", metrics["mismatch"], advice)
         metrics |= rollout.metrics | ({"staleness": staleness} if self.options.max_staleness else {})
-        return StepReport(with_loss_metrics(metrics, sums, self.updates_per_step), self._samples(rollout, batch))
+        return StepReport(self._with_loss_metrics(metrics, sums), self._samples(rollout, batch))
 
     def batch(self, policy: Policy, rollout: Rollout, clock: Stopwatch) -> BatchedDataDict[Any]:
         """Return the columns that the loss reads, for `rollout.rows`."""
@@ -131,7 +119,7 @@ class Grpo(Algorithm):
         return group_advantages(rewards, self.options)
 
     def evaluate(self, policy: Policy) -> StepReport:
-        return held_out_report(policy, self.held_out, self.config)
+        return self._score_held_out(policy, self.held_out)
 
     def example_rows(self) -> Iterator[list[int]]:
         return self.task.example_rows()

@@ -11,7 +11,6 @@ from torch import Tensor
 from keelrl import BatchedDataDict, Policy, PolicyConfig
 from keelrl.data import pad_rows
 from keelrl.schema import unstructure
-from keelrl.toolkit.hf import Pretrained
 from keelrl_train.algorithms.advantages import overlong_penalty
 from keelrl_train.algorithms.base import Inputs, StepReport, update
 from keelrl_train.algorithms.grpo import Grpo
@@ -60,7 +59,7 @@ class Ppo(Grpo):
         if "model_name" not in self.section.critic:
             self._critic_keys |= {"model_name": policy.model_name, "hf_config_overrides": policy.hf_config_overrides}
         self._critic_keys |= self.section.critic
-        inputs.require_same_tokens("critic", Pretrained.open(PolicyConfig.from_dict(self._critic_keys)))
+        inputs.require_same_tokens("critic", PolicyConfig.from_dict(self._critic_keys))
 
     def start(self, policy: Policy) -> None:
         policy.named_models.add("critic", trainable=True, **self._critic_keys)

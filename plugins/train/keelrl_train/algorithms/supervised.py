@@ -9,16 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from keelrl import BatchedDataDict, ConfigError, DataError, LossFunction, Policy
-from keelrl_train.algorithms.base import (
-    Algorithm,
-    Inputs,
-    Preview,
-    StepReport,
-    as_batch,
-    held_out_report,
-    update,
-    with_loss_metrics,
-)
+from keelrl_train.algorithms.base import Algorithm, Inputs, Preview, StepReport, as_batch, update
 from keelrl_train.algorithms.joints import UserLoss, loss_metrics
 from keelrl_train.algorithms.losses import DpoLoss, SftLoss
 from keelrl_train.data.dataset import Examples, Row, Split, require_length
@@ -57,13 +48,13 @@ class Supervised(Algorithm):
         )
         self.held_out_task = inputs.task(inputs.held_out) if inputs.held_out and is_scored else None
 
-    @abstractmethod
-    def encoder(self, split: Split) -> Encoder:
-        """Work out the layout of a split from its columns, and return what encodes its rows."""
+    def layout(self, split: Split) -> Layout:
+        """Return what reads a row's samples, by the split's columns. Every row must pass it before the start."""
+        return lambda row: ()
 
-    def checker(self, split: Split) -> Callable[[Row], object]:
-        """Return a quick check, without tokenizing, for every row to pass before the start."""
-        return lambda row: None
+    def encoder(self, split: Split) -> Encoder:
+        """Return what tokenizes the rows of a split."""
+        return partial(self._encode, self.layout(split))
 
     @abstractmethod
     def batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
@@ -90,7 +81,7 @@ class Supervised(Algorithm):
         metrics |= {"response_length": tokens / (len(examples) * len(self.row_names)), "skipped_rows": skipped}
         for name, indices in self.inputs.train.parts().items():
             metrics[f"source/{name}/rows"] = sum(index in indices for index in self.inputs.drawn[noted:])
-        return StepReport(with_loss_metrics(metrics, sums, self.updates_per_step))
+        return StepReport(self._with_loss_metrics(metrics, sums))
 
     def evaluate(self, policy: Policy) -> StepReport:
         if self.held_out is None:
@@ -102,7 +93,7 @@ class Supervised(Algorithm):
             overall.update(totals)
             metrics |= _means(totals, f"eval_source/{source}/") if source else {}
         metrics |= _means(overall, "eval_") | {"eval_skipped_rows": len(self.held_out) - overall[_EXAMPLES]}
-        return held_out_report(policy, self.held_out_task, self.config) + StepReport(metrics)
+        return self._score_held_out(policy, self.held_out_task) + StepReport(metrics)
 
     def example_rows(self) -> Iterator[list[int]]:
         return (row.ids for (example,) in self.examples.chunks(1) for tokens in example for row in tokens.rows)
@@ -135,7 +126,7 @@ class Supervised(Algorithm):
 
     def _examples(self, split: Split) -> Examples[Example]:
         encode = partial(self._checked, self._by_source(self.encoder, split))
-        return Examples(split, encode, self.config.data, check=self._by_source(self.checker, split))
+        return Examples(split, encode, self.config.data, check=self._by_source(self.layout, split))
 
     def _by_source(self, make: Callable[[Split], Callable[[Row], Result]], split: Split) -> Callable[[Row], Result]:
         """Each source of a mixture has a layout of its own."""
@@ -166,10 +157,7 @@ class Sft(Supervised):
     loss = SftLoss()
     row_names = ("example",)
 
-    def encoder(self, split: Split) -> Encoder:
-        return partial(self._encode, self.checker(split))
-
-    def checker(self, split: Split) -> Layout:
+    def layout(self, split: Split) -> Layout:
         return sft_layout(split, self.renderer)
 
     def batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
@@ -191,10 +179,7 @@ class Dpo(Supervised):
         self.loss = DpoLoss(inputs.config.dpo.beta)
         super().__init__(inputs)
 
-    def encoder(self, split: Split) -> Encoder:
-        return partial(self._encode, self.checker(split))
-
-    def checker(self, split: Split) -> Layout:
+    def layout(self, split: Split) -> Layout:
         return pair_layout(split, self.renderer)
 
     def batch(self, policy: Policy, examples: Sequence[Example], clock: Stopwatch) -> BatchedDataDict[Any]:
