@@ -5,8 +5,9 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -65,15 +66,9 @@ def quiet() -> Iterator[None]:
         LOGGER.debug("ModelOpt: %s", printed.getvalue())
 
 
-@contextmanager
-def alone() -> Iterator[None]:
+def alone() -> AbstractContextManager[object]:
     """Work on this rank only. Wherever there is a process group, ModelOpt would wait for every rank of it."""
-    is_initialized = distributed.is_initialized
-    distributed.is_initialized = lambda: False
-    try:
-        yield
-    finally:
-        distributed.is_initialized = is_initialized
+    return patch.object(distributed, "is_initialized", lambda: False)
 
 
 @contextmanager
@@ -90,19 +85,14 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
             setattr(module, name, value)
 
 
-@contextmanager
-def sound_folding(model: Any) -> Iterator[None]:
+def sound_folding(model: Any) -> AbstractContextManager[object]:
     """Keep the exporter from moving AWQ's smoothing into a norm that other layers read too, such as a router.
 
     It does not look for those. Each layer then keeps a `pre_quant_scale`, as `o_proj` always does.
     """
-    fold = unified_export_hf.fuse_prequant_layernorm
-    if not _can_fold(model):
-        unified_export_hf.fuse_prequant_layernorm = lambda _norm, _linears: None
-    try:
-        yield
-    finally:
-        unified_export_hf.fuse_prequant_layernorm = fold
+    if _can_fold(model):
+        return nullcontext()
+    return patch.object(unified_export_hf, "fuse_prequant_layernorm", lambda _norm, _linears: None)
 
 
 @torch.no_grad()
