@@ -93,8 +93,7 @@ class RolloutGenerator(GenerationInterface):
     def generate(self, data: Batch, greedy: bool = False, **overrides: Any) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate from the weights of `version`. `overrides` replace keys of the `generation` section."""
         prompts, options = self._requests.batch(data, greedy, overrides)
-        with self.turn():
-            return self.sample(prompts, options, greedy)
+        return self.sample(prompts, options, greedy)
 
     def submit(
         self, token_ids: Sequence[int], seed: int | None = None, *, on_tokens: OnTokens | None = None, **options: Any
@@ -105,28 +104,26 @@ class RolloutGenerator(GenerationInterface):
     def enqueue(self, submission: Submission, on_tokens: OnTokens | None) -> Future[Completion]:
         """Start on a request that has been checked."""
         self._require_running()
-        return self._sampler.submit(self.turn, partial(self._call_sampler, _advance), submission, on_tokens)
+        return self._sampler.submit(self._turn, partial(self._call_sampler, _advance), submission, on_tokens)
 
     def sample(
         self, prompts: BatchedDataDict[Any], options: GenerationConfig, greedy: bool
     ) -> BatchedDataDict[GenerationOutputSpec]:
         """Generate for prompts that have been checked and have seeds, with options that have their stop ids."""
-        with self.lock:
+        with self._turn():
             sample = partial(self._call_sampler, _sample)
             return self._sampler.generate(sample, prompts, options, greedy, self._whole_version())
 
     def prepare_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        with self.lock:
-            self._call("wake", [{}] * self.workers.size)
+        self._call("wake")
 
     def finish_generation(self, *args: Any, **kwargs: Any) -> None:
-        with self.lock:
-            self._call(_sleep, [{}] * self.workers.size)
+        self._call(_sleep)
 
     def vacate(self) -> None:
         """Sleep for a policy that can send the weights again, so that workers need not keep a copy of them."""
         with self.lock:
-            if any(self._call(_discard, [{}] * self.workers.size)) and self.version is not None:
+            if any(self._call(_discard)) and self.version is not None:
                 self.version, self.has_discarded = None, True
             self.is_vacated = True
             self.finish_generation()
@@ -161,7 +158,7 @@ class RolloutGenerator(GenerationInterface):
             raise WorkerError(f"This {self.name} generator has been shut down.")
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def _turn(self) -> Iterator[None]:
         """Hold the lock, with the device taken back from a policy."""
         while True:
             with self.lock:
@@ -183,12 +180,13 @@ class RolloutGenerator(GenerationInterface):
         version = self._whole_version()
         return self._call(method, kwargs_per_rank), version
 
-    def _call(self, method: Method, kwargs_per_rank: Sequence[Mapping[str, Any]]) -> list[Any]:
-        try:
-            return self.workers.call_each(method, kwargs_per_rank)
-        except WorkerError:
-            self.version, self.needs_restart = None, True
-            raise
+    def _call(self, method: Method, kwargs_per_rank: Sequence[Mapping[str, Any]] = ()) -> list[Any]:
+        with self.lock:
+            try:
+                return self.workers.call_each(method, kwargs_per_rank or [{}] * self.workers.size)
+            except WorkerError:
+                self.version, self.needs_restart = None, True
+                raise
 
 
 def _sample(worker: RolloutWorker, requests: list[Request], options: GenerationConfig, greedy: bool) -> list[Response]:
