@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, NoReturn, Self, cast
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, cast
 
 from keelrl import discovery
 from keelrl.cluster import Cluster
@@ -41,7 +42,7 @@ def start_policy(
     return cast(Policy, _PlainPolicy(build(cluster, config, **keywords), config, generator))
 
 
-class _PlainPolicy:
+class _PlainPolicy(AbstractContextManager["_PlainPolicy"]):
     """Adds what `Policy` has beyond the interface, and passes everything else on."""
 
     def __init__(self, policy: PolicyInterface, config: PolicyConfig, generator: ExportedGenerator | None) -> None:
@@ -69,19 +70,17 @@ class _PlainPolicy:
     def generate(
         self, data: Batch, greedy: bool = False, *, allow_stale: bool = False
     ) -> BatchedDataDict[GenerationOutputSpec]:
-        if self._generator is not None:
-            if not allow_stale or self._generator.version is None:
-                self.refit()
-            return self._generator.generate(data, greedy)
-        return self._own_generate(data, greedy=greedy)[0]
+        if self._generator is None:
+            return self._own_generate(data, greedy=greedy)[0]
+        self.refit(allow_stale=allow_stale)
+        return self._generator.generate(data, greedy)
 
     def submit(
         self, token_ids: Sequence[int], seed: int | None = None, *, allow_stale: bool = False, **options: Any
     ) -> Future[Completion]:
         if self._generator is None:
             return self._batcher.submit(self._own_generate, self._sampler().generate, token_ids, seed, **options)
-        if not allow_stale or self._generator.version is None:
-            self.refit()
+        self.refit(allow_stale=allow_stale)
         return self._generator.submit(token_ids, seed, **options)
 
     def _sampler(self) -> GenerationInterface:
@@ -93,18 +92,14 @@ class _PlainPolicy:
         with self.weights_lock:
             return self._sampler().generate(data, **options), self.weights_version
 
-    def refit(self) -> None:
-        if self._generator is not None and self._generator.version != self.weights_version:
-            with self.weights_lock:
-                self._generator.refit(self._policy, self.weights_version)
+    def refit(self, *, allow_stale: bool = False) -> None:
+        if self._generator is not None:
+            self._generator.refit(cast(Policy, self), allow_stale)
 
     def shutdown(self) -> bool:
         if self._generator is not None:
             self._generator.shutdown()
         return self._policy.shutdown()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_exception: object) -> None:
         self.shutdown()

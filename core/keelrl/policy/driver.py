@@ -88,7 +88,8 @@ class Policy(PolicyInterface, GenerationInterface):
         startup.check_config(self.config, self.pretrained, self.tokenizer)
         weights, moments = (None if at is None else checkpoint.absolute(at) for at in (weights_path, optimizer_path))
         saved = checkpoint.Saved() if weights is None else checkpoint.inspect(weights, moments)
-        self._optimizer_steps = saved.progress.optimizer_steps
+        self.optimizer_steps = saved.progress.optimizer_steps
+        """The steps taken so far, with those of the checkpoint that the optimizer came from."""
         self._requests = RequestMaker(self.config, self.pretrained, self.tokenizer, saved.progress.generate_calls)
 
         make_worker = WithEnvironment(partial(self.worker_class, self._setup), self.worker_environment())
@@ -96,10 +97,10 @@ class Policy(PolicyInterface, GenerationInterface):
         self.workers = self.cluster.start_workers(
             make_worker, name_prefix=name_prefix, bundles=bundles, timeout=timeout
         )
+        self._files = ModelFiles(self.workers, self._setup, self.tokenizer)
         self.named_models = NamedModels(self, weights, moments, workers_per_node=workers_per_node)
         """Further models on the same devices."""
-        self._generator: SeparateGenerator | None = None
-        self._plain_generator: ExportedGenerator | None = None
+        self._generator: SeparateGenerator | ExportedGenerator | None = None
         self._close_sampler: Callable[[], object] = lambda: None
         self._finalizer = weakref.finalize(self, _end, self.workers)
         try:
@@ -134,11 +135,6 @@ class Policy(PolicyInterface, GenerationInterface):
     def worker_environment(self) -> Mapping[str, str]:
         """Return variables that a Ray worker must have before it starts CUDA. Those that its node sets win."""
         return {}
-
-    @property
-    def optimizer_steps(self) -> int:
-        """The steps taken so far, with those of the checkpoint that the optimizer came from."""
-        return self._optimizer_steps
 
     def get_logprobs(self, data: Batch, temperature: float | None = None, scored_only: bool = False) -> Data:
         """See `PolicyInterface`. With `scored_only`, what the batch's masks leave out is 0 and is not computed."""
@@ -212,7 +208,7 @@ class Policy(PolicyInterface, GenerationInterface):
             with self._turn():
                 if call.step(rows, lr=self.config.optimizer.lr * self.config.scheduler.factor(self.optimizer_steps)):
                     self.weights_version += 1
-                    self._optimizer_steps += 1
+                    self.optimizer_steps += 1
         return call.results(self._meter, batch["input_lengths"].tolist())
 
     def generate(
@@ -225,12 +221,11 @@ class Policy(PolicyInterface, GenerationInterface):
         self._require_head("logprobs")
         self._require_alive()
         prompts, options = self._requests.batch(data, greedy, overrides)
+        if isinstance(self._generator, ExportedGenerator):
+            self._generator.refit(self, allow_stale)
+            return self._generator.generate(prompts, greedy, **overrides)
         if self._generator is not None:
             return self._generator.generate(prompts, options, greedy, allow_stale)
-        if self._plain_generator is not None:
-            if not allow_stale or self._plain_generator.version is None:
-                self.refit()
-            return self._plain_generator.generate(prompts, greedy, **overrides)
         return self._sampler.generate(self, prompts, options, greedy)
 
     def submit(
@@ -249,12 +244,11 @@ class Policy(PolicyInterface, GenerationInterface):
         self._require_head("logprobs")
         self._require_alive()
         submission = self._requests.one(token_ids, seed, **options)
+        if isinstance(self._generator, ExportedGenerator):
+            self._generator.refit(self, allow_stale)
+            return self._generator.submit(token_ids, submission.request.seed, on_tokens=on_tokens, **options)
         if self._generator is not None:
             return self._generator.submit(submission, on_tokens, allow_stale)
-        if self._plain_generator is not None:
-            if not allow_stale or self._plain_generator.version is None:
-                self.refit()
-            return self._plain_generator.submit(token_ids, submission.request.seed, on_tokens=on_tokens, **options)
         return self._sampler.submit(self, submission, on_tokens)
 
     @property
@@ -264,10 +258,9 @@ class Policy(PolicyInterface, GenerationInterface):
 
     def refit(self, kv_scales: Mapping[str, float] | None = None) -> RefitReport | None:
         """Send the weights to the separate generator now. There is no report if they go by way of an export."""
-        if self._plain_generator is None or kv_scales:
+        if not isinstance(self._generator, ExportedGenerator) or kv_scales:
             return self._separate_generator().refit(kv_scales)
-        with self.weights_lock:
-            self._plain_generator.refit(self, self.weights_version)
+        self._generator.refit(self)
         return None
 
     def calibrate_kv_scales(self, data: Batch, margin: float = 1.0) -> dict[str, float]:
@@ -285,12 +278,12 @@ class Policy(PolicyInterface, GenerationInterface):
             self.workers.call("place", model=True)
 
     def prepare_for_generation(self, *args: Any, **kwargs: Any) -> None:
-        if self._generator is None:
+        if not isinstance(self._generator, SeparateGenerator):
             self.workers.call("place", model=True)
 
     def finish_generation(self, *args: Any, **kwargs: Any) -> None:
-        if generator := self._generator or self._plain_generator:
-            generator.sleep()
+        if self._generator is not None:
+            self._generator.sleep()
         else:
             self._sampler.drop_cache(self)
 
@@ -299,7 +292,7 @@ class Policy(PolicyInterface, GenerationInterface):
         self.workers.call(passes.offload, model_too=False)
 
     def offload_after_refit(self) -> None:
-        if self._generator is not None:
+        if isinstance(self._generator, SeparateGenerator):
             self._generator.release_policy_memory()
         self._sampler.drop_cache(self)
         self.workers.call(passes.offload, model_too=True)
@@ -323,8 +316,8 @@ class Policy(PolicyInterface, GenerationInterface):
     ) -> Future[None]:
         """See `PolicyInterface`. With `background`, training may go on at once, and the future has the outcome."""
         with self._turn():
-            progress = checkpoint.Progress(self._optimizer_steps, self._requests.calls)
-            background = background and not self.named_models.any_trained  # Their folders lie inside this one's.
+            progress = checkpoint.Progress(self.optimizer_steps, self._requests.calls)
+            background = background and not self.named_models.trained  # Their folders lie inside this one's.
             saving = self._files.save(progress, weights_path, optimizer_path, tokenizer_path, background)
             self.named_models.save(weights_path, optimizer_path)
             return saving
@@ -346,7 +339,7 @@ class Policy(PolicyInterface, GenerationInterface):
             self._files.save_adapter(path)
 
     def shutdown(self) -> bool:
-        generator, self._generator, self._plain_generator = self._generator or self._plain_generator, None, None
+        generator, self._generator = self._generator, None
         if generator is not None:
             generator.shutdown()
         self.named_models.shutdown()
@@ -359,12 +352,11 @@ class Policy(PolicyInterface, GenerationInterface):
         return startup.tensor_parallel_groups(cluster, self.config.parallel, self._workers_per_node)
 
     def _start_generator(self, name: str, cluster: Cluster) -> None:
-        if issubclass(discovery.load_generator(name), RolloutGenerator) and issubclass(
-            self.worker_class, ShardSendMixin
-        ):
+        can_send = issubclass(self.worker_class, ShardSendMixin)
+        if can_send and issubclass(discovery.load_generator(name), RolloutGenerator):
             self._generator = SeparateGenerator(self, cluster)
         else:
-            self._plain_generator = ExportedGenerator(cluster, self.config, self.tokenizer)
+            self._generator = ExportedGenerator(cluster, self.config, self.tokenizer)
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -373,17 +365,13 @@ class Policy(PolicyInterface, GenerationInterface):
             self.finish_generation()
             yield
 
-    @property
-    def _files(self) -> ModelFiles:
-        return ModelFiles(self.workers, self._setup, self.tokenizer)
-
     def _require_alive(self) -> None:
         if not self._finalizer.alive:
             raise WorkerError("This policy has been shut down.")
 
     def _separate_generator(self) -> SeparateGenerator:
         self._require_alive()
-        if self._generator is None:
+        if not isinstance(self._generator, SeparateGenerator):
             raise ConfigError(
                 "This policy has no separate generator with a transport. Set generation.backend, to hf or vllm say."
             )
@@ -414,10 +402,9 @@ class Policy(PolicyInterface, GenerationInterface):
         needed = ("input_ids", "input_lengths", *(("token_mask", "sample_mask") if scored_only else ()))
         batch = batching.with_masks(BatchedDataDict({k: v for k, v in self._checked(data).items() if k in needed}))
         max_rows = _count("micro_batch_size", max_rows) or self.config.logprob_batch_size
+        temperature = self._temperature(temperature)
         with self._turn():
-            return self._replicas.score(
-                batch, max_rows, self._temperature(temperature), reference, head or OutputHead()
-            )
+            return self._replicas.score(batch, max_rows, temperature, reference, head or OutputHead())
 
 
 def _end(workers: WorkerGroup) -> None:

@@ -1,14 +1,16 @@
 """Fresh weights for any `GenerationInterface`, from any `PolicyInterface`, by way of an export on disk."""
 
+from __future__ import annotations
+
 import logging
 import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keelrl import discovery
 from keelrl.cluster import Cluster
@@ -17,12 +19,12 @@ from keelrl.completions.result import Completion
 from keelrl.config import PolicyConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import ConfigError, RefitError
-from keelrl.interfaces import Batch, GenerationInterface, PolicyInterface
+from keelrl.interfaces import Batch, GenerationInterface
+
+if TYPE_CHECKING:
+    from keelrl.policy.driver import Policy
 
 LOGGER = logging.getLogger("keelrl.refit")
-
-# An export has its overrides and adapters in it, and a generator has no optimizer.
-_NOT_FOR_A_GENERATOR: Mapping[str, Any] = {"hf_config_overrides": {}, "lora": None}
 
 
 class ExportedGenerator:
@@ -36,7 +38,7 @@ class ExportedGenerator:
                 f"keelrl.refit.RolloutGenerator. Without the key, weights reach {name!r} through files."
             )
         self._build: Callable[..., GenerationInterface] = discovery.load_generator(name)
-        self._cluster, self._config, self._tokenizer = cluster, config, tokenizer
+        self._cluster, self._tokenizer = cluster, tokenizer
         self._generator: GenerationInterface | None = None
         self._lock = threading.Lock()
         self._batcher = Batcher()
@@ -46,10 +48,12 @@ class ExportedGenerator:
         """The version of the policy's weights that the generator holds."""
         LOGGER.info("Weights reach the generator %r through exports in %s.", name, self._folder)
 
-    def refit(self, policy: PolicyInterface, version: int) -> None:
-        """Bring the generator to `version`, which the policy must hold until this returns."""
-        with self._lock:
-            if version == self.version:
+    def refit(self, policy: Policy, allow_stale: bool = False) -> None:
+        """Bring the generator to the policy's weights. With `allow_stale`, any version that it has will do."""
+        if allow_stale and self.version is not None:
+            return
+        with policy.weights_lock, self._lock:
+            if self.version == policy.weights_version:
                 return
             # A new name each time, since libraries cache by path and may map the earlier files.
             earlier, self.version = list(self._folder.iterdir()), None
@@ -57,9 +61,10 @@ class ExportedGenerator:
             policy.export_hf(export)
             if self._generator is None or not self._generator.load_weights(export):
                 self._stop()
-                keys = {**self._config.to_dict(), **_NOT_FOR_A_GENERATOR, "model_name": str(export)}
+                # An export has its overrides and adapters in it.
+                keys = policy.config.to_dict() | {"model_name": str(export), "hf_config_overrides": {}, "lora": None}
                 self._generator = self._build(self._cluster, PolicyConfig.from_dict(keys), self._tokenizer)
-            self.version = version
+            self.version = policy.weights_version
             for folder in earlier:
                 shutil.rmtree(folder)
 

@@ -31,7 +31,7 @@ class NamedModels:
         self._backend, self._placing = type(policy), placing
         self._resumed_from = (weights_path, optimizer_path) if optimizer_path else None
         self._models: dict[str, Policy] = {}
-        self._trained: list[str] = []
+        self.trained: list[str] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self._models
@@ -50,7 +50,7 @@ class NamedModels:
         weights, moments = _folders(name, *self._resumed_from) if trainable and self._resumed_from else (None, None)
         with self._policy.weights_lock:
             self._make_room()
-            model = self._models[name] = self._backend(
+            self._models[name] = self._backend(
                 self._policy.cluster,
                 config,
                 name_prefix=name,
@@ -60,9 +60,9 @@ class NamedModels:
                 optimizer_path=moments,
                 **self._placing,
             )
-            _offload(model)
+            _offload(self._models[name])
         if trainable:
-            self._trained.append(name)
+            self.trained.append(name)
 
     @contextmanager
     def using(self, name: str) -> Iterator[Policy]:
@@ -76,13 +76,9 @@ class NamedModels:
             finally:
                 _offload(self._models[name])
 
-    @property
-    def any_trained(self) -> bool:
-        return bool(self._trained)
-
     def save(self, weights_path: StrPath, optimizer_path: StrPath | None) -> None:
         """Save each trainable model in `models/NAME`, under the folders of the policy's own checkpoint."""
-        for name in self._trained:
+        for name in self.trained:
             with self.using(name) as model:
                 model.save_checkpoint(*_folders(name, weights_path, optimizer_path))
 
