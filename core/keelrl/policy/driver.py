@@ -97,7 +97,6 @@ class Policy(PolicyInterface, GenerationInterface):
         self.workers = self.cluster.start_workers(
             make_worker, name_prefix=name_prefix, bundles=bundles, timeout=timeout
         )
-        self._files = ModelFiles(self.workers, self._setup, self.tokenizer)
         self.named_models = NamedModels(self, weights, moments, workers_per_node=workers_per_node)
         """Further models on the same devices."""
         self._generator: SeparateGenerator | ExportedGenerator | None = None
@@ -364,6 +363,10 @@ class Policy(PolicyInterface, GenerationInterface):
         with self.weights_lock:
             self.finish_generation()
             yield
+
+    @property
+    def _files(self) -> ModelFiles:
+        return ModelFiles(self.workers, self._setup, self.tokenizer)
 
     def _require_alive(self) -> None:
         if not self._finalizer.alive:

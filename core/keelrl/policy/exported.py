@@ -61,8 +61,8 @@ class ExportedGenerator:
             policy.export_hf(export)
             if self._generator is None or not self._generator.load_weights(export):
                 self._stop()
-                # An export has its overrides and adapters in it.
-                keys = policy.config.to_dict() | {"model_name": str(export), "hf_config_overrides": {}, "lora": None}
+                keys = policy.config.to_dict()
+                keys.update(model_name=str(export), hf_config_overrides={}, lora=None)  # An export includes those two.
                 self._generator = self._build(self._cluster, PolicyConfig.from_dict(keys), self._tokenizer)
             self.version = policy.weights_version
             for folder in earlier:
