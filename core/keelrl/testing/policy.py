@@ -1,8 +1,7 @@
 """The conformance suite of a policy backend."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +49,7 @@ class PolicyConformance:
     ) -> None:
         self._policy_class, self._cluster, self._scratch = policy_class, cluster, Path(scratch)
         self._config = {"model_name": str(model), "precision": "float32", "max_tokens_per_micro_batch": 48, **config}
-        self._exact = self._config["precision"] == "float32"
-        self._within = Tolerances() if self._exact else BFLOAT16
+        self._within = Tolerances() if self._config["precision"] == "float32" else BFLOAT16
         self._exports = itertools.count()
 
     def check_numbers(self) -> None:
@@ -97,12 +95,10 @@ class PolicyConformance:
             oracle.step(few, MixedLoss())
             self._same_weights(resumed, oracle, "one step after a resume")
 
-    @contextmanager
-    def _policy(self, keywords: dict[str, Any] | None = None, **keys: Any) -> Iterator[Any]:
+    def _policy(self, keywords: dict[str, Any] | None = None, **keys: Any) -> Any:
         generation = {"temperature": 0.7, "max_new_tokens": 6, **self._config.get("generation", {})}
         config = {**self._config, **keys, "generation": generation}
-        with self._policy_class(self._cluster, config, **(keywords or {})) as policy:
-            yield policy
+        return self._policy_class(self._cluster, config, **(keywords or {}))
 
     def _logprobs(self, policy: Any, data: Data, expected: Tensor) -> None:
         found = policy.get_logprobs(dict(data))["logprobs"]

@@ -4,8 +4,7 @@ transformers' own kernels work in padded chunks, so what they multiply depends o
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
@@ -15,15 +14,15 @@ from torch.nn.functional import pad, softplus
 from transformers.activations import ACT2FN
 
 
-@contextmanager
-def token_by_token(model: Any) -> Iterator[None]:
+def token_by_token(model: Any) -> AbstractContextManager[object]:
     """Put these functions in the place of the kernels that the model's module calls."""
-    module = sys.modules[type(model).__module__]
-    with ExitStack() as undo:
-        for name, definition in _DEFINITIONS.items():
-            if hasattr(module, name):
-                undo.enter_context(patch.object(module, name, definition))
-        yield
+    return patch.multiple(
+        sys.modules[type(model).__module__],
+        create=True,
+        causal_conv1d_fn=_convolve,
+        torch_chunk_gated_delta_rule=_delta_rule,
+        mamba2_chunk_scan=_state_space,
+    )
 
 
 def _convolve(
@@ -64,10 +63,3 @@ def _for_heads(grouped: Tensor, values: Tensor) -> Tensor:
 def _empty_state(keys: Tensor, values: Tensor) -> Tensor:
     # With a gradient, so that the first token costs what any other does.
     return torch.zeros(len(values), values.shape[2], keys.shape[-1], values.shape[-1], requires_grad=True)
-
-
-_DEFINITIONS = {
-    "causal_conv1d_fn": _convolve,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "mamba2_chunk_scan": _state_space,
-}

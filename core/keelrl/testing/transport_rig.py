@@ -125,9 +125,7 @@ def build_engine(
     state: SimpleNamespace, transport: str | type[CheckpointEngine], options: Mapping[str, Any], timeout_seconds: float
 ) -> None:
     finalize(state)
-    engine_class: Callable[..., CheckpointEngine] = (
-        load_transport(transport) if isinstance(transport, str) else transport
-    )
+    engine_class = load_transport(transport) if isinstance(transport, str) else transport
     state.engine = engine_class(**options)
     state.engine.timeout_seconds = timeout_seconds
 
