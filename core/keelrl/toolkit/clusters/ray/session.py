@@ -6,8 +6,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from weakref import WeakSet
 
 import ray
@@ -22,7 +21,6 @@ _clusters: WeakSet[Cluster] = WeakSet()
 _teardown = ExitStack()
 """Undoes what `join` set up. Empty if Ray was up before, since that one is not ours to stop."""
 _address: str | None = None
-_private = False
 
 
 def join(cluster: Cluster, address: str | None, wait_seconds: float) -> None:
@@ -46,26 +44,25 @@ def leave(cluster: Cluster) -> None:
 
 
 def is_private() -> bool:
-    return _private
+    return _address == "local"
 
 
 def _connect(address: str, wait_seconds: float) -> None:
-    global _address, _private
+    global _address
     if "://" in address:
         raise ConfigError(f"{address} is a Ray Client address. Submit the script as a Ray job, or give host:port.")
     if address not in ("auto", "local"):
         _require_listener(address, wait_seconds)
     _teardown.callback(_forget)
     try:
-        _address, _private = address, address == "local"
-        if _private:
+        _address = address
+        if is_private():
             head = PrivateHead()
             _teardown.callback(head.stop)
             _teardown.callback(compat.stay_on_loopback())
             address = head.address()
         _teardown.callback(ray.shutdown)
-        with _own_signal_handler():
-            ray.init(address, logging_level="warning")
+        _init_ray(address)
     except BaseException as error:
         _teardown.close()
         if isinstance(error, ConnectionError | ValueError):
@@ -90,16 +87,15 @@ def _require_listener(address: str, wait_seconds: float) -> None:
 
 
 def _forget() -> None:
-    global _address, _private
-    _address, _private = None, False
+    global _address
+    _address = None
 
 
-@contextmanager
-def _own_signal_handler() -> Iterator[None]:
+def _init_ray(address: str) -> None:
     """Keep the program's SIGTERM handler, which `ray.init` would replace with one that exits at once."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield
+        ray.init(address, logging_level="warning")
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
