@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
@@ -54,8 +54,7 @@ def _holdings_and_dtype(worker: ShardSendMixin) -> tuple[Any, torch.dtype | None
 
 def _share(worker: ShardSendMixin, layout: dict[str, Box]) -> tuple[str, dict[str, Any]]:
     if worker._sharing_engine is None:
-        engine_class: Callable[..., Any] = discovery.load_transport("ipc")
-        worker._sharing_engine = engine_class(bucket_size=1)
-    engine: SharingEngine = worker._sharing_engine
+        worker._sharing_engine = cast(SharingEngine, discovery.load_transport("ipc")(bucket_size=1))
+    engine = worker._sharing_engine
     with worker._weights_ready():
         return engine.device_uuid(), engine.share(dict(worker._gather_layout(layout, {})))

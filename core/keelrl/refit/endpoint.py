@@ -21,6 +21,7 @@ from keelrl.errors import RefitError
 from keelrl.layout import Box
 from keelrl.refit.plan import Channel
 from keelrl.toolkit.threads import start_thread
+from keelrl.toolkit.transport import as_bytes
 
 PATIENCE = 2
 """A whole transfer may take this many of an engine's timeouts, so that the engine's more exact error comes first."""
@@ -37,7 +38,7 @@ class Receipt:
 
 
 def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
+    return zlib.crc32(as_bytes(tensor).cpu().numpy().data)
 
 
 @attrs.frozen
@@ -49,8 +50,7 @@ class Transport:
     spans_hosts: bool = False
 
     def build(self, bucket_size: int) -> CheckpointEngine:
-        engine_class: Callable[..., CheckpointEngine] = discovery.load_transport(self.name)
-        engine = engine_class(bucket_size=bucket_size, **self.config.engine_kwargs)
+        engine = discovery.load_transport(self.name)(bucket_size=bucket_size, **self.config.engine_kwargs)
         engine.timeout_seconds = self.config.engine_kwargs.get("timeout_seconds", self.config.timeout_seconds)
         if isinstance(engine, DirectEngine):
             engine.spans_hosts = self.spans_hosts
@@ -67,6 +67,8 @@ class Endpoint(ABC):
         self.steps = steps
         self.engines: dict[int, CheckpointEngine] = {}
         self._direct: DirectEngine | None = None
+        self._addresses: list[int] = []
+        """Where the memory lay when `direct` was last given it."""
         self._running: dict[int, Future[None]] = {}
         self._deadline = 0.0
 
@@ -103,7 +105,7 @@ class Endpoint(ABC):
 
     def release_direct(self) -> None:
         """Let go of the live memory that direct reads have registered, so that it can move."""
-        engine, self._direct = self._direct, None
+        engine, self._direct, self._addresses = self._direct, None, []
         if engine is not None:
             engine.finalize()
 

@@ -14,6 +14,7 @@ from keelrl.layout import Box
 from keelrl.refit.manifest import Holding
 from keelrl.refit.plan import Cell, SenderPlan, SendTask, Transfer
 from keelrl.toolkit.parallel.shards import Shard
+from keelrl.toolkit.transport import as_bytes
 
 
 class Gatherer:
@@ -75,8 +76,8 @@ class Gatherer:
             if task.sender != rank:
                 for cell in (cell for cell in cells if cell.gathered_from(task.sender) == rank):
                     if (key := (cell.box, transfer.dtype)) not in cast:
-                        cast[key] = values(cell).to(device.default_device(), transfer.dtype).contiguous()
-                    exchanges.append(dist.P2POp(dist.isend, _bytes(cast[key]), task.sender))
+                        cast[key] = as_bytes(values(cell).to(device.default_device(), transfer.dtype))
+                    exchanges.append(dist.P2POp(dist.isend, cast[key], task.sender))
             elif len(cells) == 1 and rank in cells[0].holders and _is_ready(values(cells[0]), transfer):
                 boxes.append((task, values(cells[0])))
             else:
@@ -88,7 +89,7 @@ class Gatherer:
                         continue
                     landing = place if place.is_contiguous() else place.new_empty(place.shape)
                     landings.append((place, landing))
-                    exchanges.append(dist.P2POp(dist.irecv, _bytes(landing), cell.gathered_from(rank)))
+                    exchanges.append(dist.P2POp(dist.irecv, as_bytes(landing), cell.gathered_from(rank)))
         # As a batch, NCCL also needs no communicator for each pair of ranks.
         for work in dist.batch_isend_irecv(exchanges) if exchanges else ():
             work.wait()
@@ -104,7 +105,3 @@ class Gatherer:
 
 def _is_ready(values: Tensor, transfer: Transfer) -> bool:
     return values.dtype == transfer.dtype and values.is_contiguous()
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(-1).view(torch.uint8)

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from keelrl.errors import RefitError
@@ -39,12 +40,7 @@ class Tiling:
 
     def __init__(self, shards: Sequence[tuple[Box, tuple[int, ...]]], exposable: bool) -> None:
         self.shards, self.exposable = shards, exposable
-        self._cuts: dict[Box, Cut] = {}
-
-    def cut(self, box: Box) -> Cut:
-        if (cut := self._cuts.get(box)) is None:
-            cut = self._cuts[box] = self._cut(box)
-        return cut
+        self.cut = cache(self._cut)
 
     def _cut(self, box: Box) -> Cut:
         cells = tuple(Cell(part, shard, holders) for shard, holders in self.shards if (part := box.overlap(shard)))

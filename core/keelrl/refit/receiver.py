@@ -61,17 +61,12 @@ class Receiver(Endpoint):
         super().__init__(rank, transport, plan.channels, plan.steps)
         self.reads = plan.reads
         self._exposures: dict[int, Any] = {}
-        self._addresses: list[int] = []
 
     def join(self, engine: CheckpointEngine, channel: Channel, **group: Any) -> None:
         engine.init_rollout_process_group(rollout_rank=channel.receivers.index(self.rank), **group)
 
     def peers(self, channel: Channel) -> str:
         return f"policy rank {channel.sender}"
-
-    def release_direct(self) -> None:
-        super().release_direct()
-        self._addresses = []
 
     def receive(
         self, slots: Mapping[str, Slot], load: Callable[[str, Tensor], None], new_exposures: Mapping[int, Any]

@@ -79,8 +79,7 @@ class PolicyCheckpointEngineMixin(ABC):
     ) -> None:
         arguments = (backend, bucket_size_bytes, dict(engine_kwargs or {}))
         if arguments != self._checkpoint_engine_arguments:
-            engine_class: Callable[..., CheckpointEngine] = discovery.load_transport(backend)
-            engine = engine_class(bucket_size=bucket_size_bytes, **(engine_kwargs or {}))
+            engine = discovery.load_transport(backend)(bucket_size=bucket_size_bytes, **(engine_kwargs or {}))
             self._finalize_checkpoint_engine()
             self.checkpoint_engine, self._checkpoint_engine_arguments = engine, arguments
 

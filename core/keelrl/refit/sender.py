@@ -59,7 +59,6 @@ class Sender(Endpoint):
         super().__init__(rank, transport, plan.channels, plan.steps)
         self.plan, self.holdings = plan, holdings
         self._exposed: dict[str, Tensor] = {}
-        self._addresses: list[int] = []
 
     def join(self, engine: CheckpointEngine, channel: Channel, **group: Any) -> None:
         engine.init_policy_process_group(worker_rank=0, **group)
@@ -90,7 +89,7 @@ class Sender(Endpoint):
 
     def release_direct(self) -> None:
         super().release_direct()
-        self._exposed, self._addresses = {}, []
+        self._exposed = {}
 
     def send(self, shards: Iterable[Shard]) -> Receipt | Failure:
         """Send one version. If a transport fails, go on gathering, since other policy ranks wait for this one."""

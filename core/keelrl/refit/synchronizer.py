@@ -2,9 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -25,7 +24,8 @@ from keelrl.toolkit.clusters.failures import Failure
 GRACE_SECONDS = 5.0
 """How long after its own deadline a worker may take to report, before its group is ended as frozen."""
 
-Call = tuple[Method, Sequence[Mapping[str, Any]]]
+Keywords = dict[str, Any] | list[dict[str, Any]]
+"""Those of all ranks of a side, or a list with each one's."""
 
 
 @attrs.frozen(kw_only=True)
@@ -72,11 +72,10 @@ class Synchronizer:
         try:
             if self._connected_for != list(kv_scales):
                 self._connect(kv_scales)
-            exposures = self._run(policy=self._same("policy", calls.expose))[0] if self._reads_in_place else []
+            exposures = self._run(policy=(calls.expose, {}))[0] if self._reads_in_place else []
             new_exposures = {rank: exposure for rank, exposure in enumerate(exposures) if exposure is not None}
             sent, received = self._run(
-                policy=self._same("policy", calls.send, kv_scales=kv_scales),
-                rollout=self._same("rollout", calls.receive, new_exposures=new_exposures),
+                policy=(calls.send, {"kv_scales": kv_scales}), rollout=(calls.receive, {"new_exposures": new_exposures})
             )
             _compare_checksums(sent, received)
         except BaseException:
@@ -99,19 +98,18 @@ class Synchronizer:
     def disconnect(self) -> None:
         """Have the workers that are left drop their engines, without waiting: they will, before their next call."""
         self._connected_for, self._holds, self._reads_in_place = None, [], False
-        for side, group in self._groups.items():
+        for side in self._groups:
             if side not in self.ended:
-                with suppress(WorkerError):
-                    group.submit(*self._same(side, calls.disconnect), timeout=self._seconds)
+                self._submit(side, calls.disconnect, {})
 
     def _holdings(self) -> list[calls.Holds]:
-        self._holds = self._holds or self._run(policy=self._same("policy", calls.declare_holdings))[0]
+        self._holds = self._holds or self._run(policy=(calls.declare_holdings, {}))[0]
         return self._holds
 
     def _connect(self, kv_scales: KvScales) -> None:
         scales = [Holding.of(shard) for shard in kv_scale_shards(kv_scales)]
         holdings = [rank.holdings + scales for rank in self._holdings()]
-        needs = self._run(rollout=self._same("rollout", calls.declare_needs, manifest=manifest_of(holdings)))[0]
+        needs = self._run(rollout=(calls.declare_needs, {"manifest": manifest_of(holdings)}))[0]
         # On shared bundles, rank i of each side is on the same GPU.
         paired = self._colocated and [rank.machine for rank in self._holds] == [rank.machine for rank in needs]
         transport = self._choose_transport({rank.machine for rank in (*self._holds, *needs)}, paired)
@@ -150,12 +148,9 @@ class Synchronizer:
             refit = attrs.evolve(refit, engine_kwargs={"device": "cpu", **refit.engine_kwargs})
         return Transport(name, refit, spans_hosts)
 
-    def _same(self, side: str, step: Method, **kwargs: Any) -> Call:
-        return step, [kwargs] * self._groups[side].size
-
-    def _run(self, **steps: Call) -> list[list[Any]]:
+    def _run(self, **steps: tuple[Method, Keywords]) -> list[list[Any]]:
         """Run a step on each of the given sides at once. Wait for them all, and raise every problem as one error."""
-        futures = {side: self._submit(side, step) for side, step in steps.items()}
+        futures = {side: self._submit(side, *step) for side, step in steps.items()}
         wait(futures.values(), self._seconds + 3 * GRACE_SECONDS)  # For a cluster that cannot end its workers.
         fatal, reported, cause = [], [], None
         for side, future in futures.items():
@@ -174,9 +169,10 @@ class Synchronizer:
             raise RefitError("\n".join(["The refit failed.", *problems[:6], *more])) from cause
         return [future.result() for future in futures.values()]
 
-    def _submit(self, side: str, step: Call) -> Future[list[Any]]:
+    def _submit(self, side: str, step: Method, kwargs: Keywords) -> Future[list[Any]]:
+        kwargs_per_rank = [kwargs] * self._groups[side].size if isinstance(kwargs, dict) else kwargs
         try:
-            return self._groups[side].submit(*step, timeout=self._seconds)
+            return self._groups[side].submit(step, kwargs_per_rank, timeout=self._seconds)
         except WorkerError as error:
             refused: Future[list[Any]] = Future()
             refused.set_exception(error)

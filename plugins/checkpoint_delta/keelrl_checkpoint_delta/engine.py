@@ -1,7 +1,7 @@
 """Send each tensor as a patch to the last refit, through another transport."""
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,8 +34,7 @@ class DeltaEngine(CheckpointEngine):
             if not timeout_seconds > 0:
                 raise ConfigError(f"timeout_seconds must be positive, not {timeout_seconds!r}.")
             self.timeout_seconds = timeout_seconds
-        inner_class: Callable[..., CheckpointEngine] = load_transport(inner)
-        self._new_inner = partial(inner_class, bucket_size=bucket_size, **inner_kwargs)
+        self._new_inner = partial(load_transport(inner), bucket_size=bucket_size, **inner_kwargs)
         self._inner = self._new_inner()
         self._prepared = False
         self._base: Base | None = None
