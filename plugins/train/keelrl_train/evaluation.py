@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from keelrl import ConfigError, Policy, discovery
+from keelrl import ConfigError, Policy, PolicyConfig, discovery
+from keelrl.refit import RolloutGenerator
 from keelrl.schema import suggest
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.files import apply_overrides
@@ -140,8 +141,15 @@ def _settings(model: str, overrides: Sequence[str]) -> tuple[Mapping[str, Any], 
 
 
 def _exported(policy: Mapping[str, Any], final: str) -> dict[str, Any]:
-    """Return the policy keys of a run's export. Its weights hold any adapters."""
+    """Return the policy keys of a run's export. It runs on one rank, and its weights hold any adapters."""
     keys = {key: policy[key] for key in _KEPT_FOR_AN_EXPORT} | {"model_name": final}
+    name = policy["generation"]["backend"]
+    if name in policy and name in discovery.names("keelrl_generators"):  # The generator's own section.
+        generator, config = discovery.load_generator(name), PolicyConfig(final, **{name: policy[name]})
+        if issubclass(generator, RolloutGenerator) and generator.planned_ranks_per_replica(config) > 1:
+            LOGGER.warning("The run's policy.%s is left out, since it needs several ranks.", name)
+        else:
+            keys[name] = policy[name]
     for sections in discovery.hooks().keelrl_export_sections(keys=policy, folder=final):
         keys |= sections
     return keys
