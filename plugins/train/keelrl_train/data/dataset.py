@@ -44,6 +44,8 @@ class Split(Sequence[Row]):
     source: str
     rows: Rows
     indices: range
+    sources: Sequence[Source] = ()
+    """The named sources that it is made of, if any."""
 
     @classmethod
     def open(cls, source: str | InMemory, limit: int | None = None, hub_split: str | None = None) -> "Split":
@@ -55,12 +57,7 @@ class Split(Sequence[Row]):
     @classmethod
     def mix(cls, sources: Sequence[Source], config: DataConfig) -> "Split":
         rows = MixedRows(sources, config)
-        return cls(rows.source, rows, range(len(rows)))
-
-    @property
-    def sources(self) -> Sequence[Source]:
-        """The named sources that it is made of, if any."""
-        return self.rows.sources if isinstance(self.rows, MixedRows) else ()
+        return cls(rows.source, rows, range(len(rows)), sources)
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -42,12 +42,11 @@ class MixedRows(Rows):
             (source.name, source.rows.fingerprint(), len(source.indices), str(source.weight)) for source in sources
         ]
         label = ", ".join(f"{source.name} ({source.rows.source})" for source in sources)
-        super().__init__(
-            label, list(columns), self.starts[-1], hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-        )
+        fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        super().__init__(label, list(columns), self.starts[-1], fingerprint)
 
     def where(self, index: int) -> str:
-        number, index = self._locate(self._position(index))
+        number, index = self._locate(range(len(self))[index])
         return self.sources[number].rows.where(index)
 
     def read(self, indices: range) -> Iterator[dict[str, Any]]:

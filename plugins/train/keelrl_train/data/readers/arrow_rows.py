@@ -43,11 +43,11 @@ class TextRows(Rows):
         self._lines, self._rows = _spooled(batches(), _TEXT_SCHEMA, source).columns
         super().__init__(source, list(columns), len(self._rows), digest.hexdigest())
 
+    def where(self, index: int) -> str:
+        return f"{self.source}:{self._lines[index]}"
+
     def _read(self, position: int) -> dict[str, Any]:
         return dict(marshal.loads(self._rows[position].as_py()))
-
-    def _place(self, position: int) -> str:
-        return str(self._lines[position].as_py())
 
 
 class ParquetRows(Rows):
@@ -61,9 +61,8 @@ class ParquetRows(Rows):
             table = _spooled(parquet.iter_batches(1024, use_threads=False), parquet.schema_arrow, str(path))
         self._arrays, first = dict(zip(names, table.columns, strict=True)), 0
         # A categorical column would count its whole dictionary against each row.
-        for batch in table.select(
-            [one.name for one in table.schema if not hasattr(one.type, "index_type")]
-        ).to_batches():
+        counted = [column.name for column in table.schema if not hasattr(column.type, "index_type")]
+        for batch in table.select(counted).to_batches():
             for index in range(len(batch)) if batch.nbytes > MAX_ROW_SIZE else ():
                 if batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
                     raise DataError(f"{path}:row {first + index + 1}: {TOO_LARGE}.")

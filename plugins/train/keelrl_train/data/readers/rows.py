@@ -32,7 +32,7 @@ class Rows(ABC):
         return self._length
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self._completed(self._read(self._position(index)))
+        return self._completed(self._read(range(len(self))[index]))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return self.read(range(len(self)))
@@ -43,7 +43,7 @@ class Rows(ABC):
 
     def where(self, index: int) -> str:
         """Say where a row begins, for messages: `file:line`, or `source:row N` where there are no lines."""
-        return f"{self.source}:{self._place(self._position(index))}"
+        return f"{self.source}:row {range(len(self))[index] + 1}"
 
     def column(self, name: str) -> str:
         """Return the column that a user means by `name`, whatever its case, or raise an error that lists them all."""
@@ -67,14 +67,6 @@ class Rows(ABC):
     def _completed(self, stored: dict[str, Any]) -> dict[str, Any]:
         row = dict.fromkeys(self.columns) | stored
         return row | {"answer": _ground_truth(row)} if self._is_verl else row
-
-    def _place(self, position: int) -> str:
-        return f"row {position + 1}"
-
-    def _position(self, index: int) -> int:
-        if not -self._length <= index < self._length:
-            raise IndexError(f"{self.source} has {self._length} rows, and so no row {index}")
-        return int(index) % self._length
 
 
 def _ground_truth(row: dict[str, Any]) -> Any:

@@ -57,13 +57,8 @@ def _records(lines: Iterator[str], path: Path, layout: Layout) -> Iterator[tuple
     try:
         for cells in reader:
             # Most programs write TSV without quoting, so that a " at the start of a value is text.
-            if (
-                layout.separator == "\t"
-                and width > 1
-                and len(tabs) > 1
-                and set(tabs) == {width - 1}
-                and _is_unescaped(cells)
-            ):
+            could_be_rows = layout.separator == "\t" and width > 1 and len(tabs) > 1 and set(tabs) == {width - 1}
+            if could_be_rows and any("\n" in cell and '"' not in cell for cell in cells):
                 last = layout.header_line + reader.line_num - 1
                 raise DataError(
                     f"{path}:{line}: a value opens with a quote that closes on line {last}, "
@@ -79,18 +74,13 @@ def _records(lines: Iterator[str], path: Path, layout: Layout) -> Iterator[tuple
         raise DataError(f"{path}:{line}: a quote in this row is not closed where its value ends. {_QUOTING}") from error
 
 
-def _is_unescaped(cells: list[str]) -> bool:
-    return any("\n" in cell and '"' not in cell for cell in cells)
-
-
 def _named(records: Iterator[tuple[int, list[str]]], path: Path) -> Iterator[NumberedRow]:
     header_line, header = next(records)
     names = _column_names(header, f"{path}:{header_line}")
     has_gaps = "" in names
     line, cells, first = header_line, header, list(islice(records, 20))
-    if len(names) > 1 and [all(map(_UNITS.fullmatch, row)) for _, row in first] == [True] + [False] * (
-        len(first) - 1 or 1
-    ):
+    are_units = [all(map(_UNITS.fullmatch, row)) for _, row in first]
+    if len(names) > 1 and len(first) > 1 and are_units[0] and not any(are_units[1:]):
         raise DataError(f"{path}:{first[0][0]}: this row looks like the columns' units. Remove it, or move it down.")
     for line, cells in chain(first, records):
         if len(cells) != len(names) or has_gaps:
