@@ -35,11 +35,8 @@ def sft_layout(split: Split, renderer: Renderer) -> Layout:
         if sharegpt := split.find("conversations") or split.find("conversation"):
             return lambda row: learning_all(_after_system(row, system, _messages(row, sharegpt)), row)
         if data.prompt_key == "prompt" and (instruction := split.find("instruction")):
-            output = (
-                split.find("output")
-                or split.find("response")
-                or split.column(data.answer_key, "Alpaca needs `output`.")
-            )
+            output = split.find("output") or split.find("response")
+            output = output or split.column(data.answer_key, "Alpaca needs `output`.")
             keys = (instruction, split.find("input") or split.find("context"), output, split.find("history"))
             return lambda row: learning_all(_after_system(row, system, _alpaca(row, *keys)), row)
     advice = (
@@ -115,11 +112,8 @@ def _alpaca(row: Row, instruction: str, extra: str | None, output: str, history:
 
 
 def _instruction(row: Row, instruction: str, extra: str | None) -> Message:
-    parts = [cell(row, instruction), row.get(extra or "")]
-    return {
-        "role": "user",
-        "content": "\n\n".join(str(part) for part in parts if part is not None and str(part).strip()),
-    }
+    parts = [str(part) for part in (cell(row, instruction), row.get(extra or "")) if part is not None]
+    return {"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}
 
 
 def _has_own_prompt(completion: Any) -> bool:

@@ -10,25 +10,41 @@ from typing import Any
 import attrs
 
 from keelrl import DataError, ModelError
-from keelrl.errors import one_line
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.sections import DataConfig
-from keelrl_train.data.chat.borders import Borders, any_of
-from keelrl_train.data.chat.dialect import REPLY, TRIAL_TOOLS, Dialect
+from keelrl_train.data.chat.dialect import REPLY, TRIAL_TOOLS
 from keelrl_train.data.chat.messages import Message, as_messages, from_json, require_no_media
-from keelrl_train.data.chat.template import Template, shared_length
+from keelrl_train.data.chat.template import Template, TextRow, shared_length
 from keelrl_train.data.dataset import overlong
-from keelrl_train.data.tokens import Codec, Tokens
 
 __all__ = ["Message", "Renderer", "Text", "Tokens", "Tools", "as_messages", "shared_length"]
 
 Text = str | Sequence[Message]
 Tools = Sequence[Any] | str | None
 """Schemas for the chat template, or the JSON text of a list of them."""
+_CHUNK = 1 << 16
 
 
-class Renderer(Codec):
-    """A tokenizer with the run's settings for chat."""
+@attrs.frozen
+class Tokens:
+    """One row, and which of its tokens a loss scores."""
+
+    ids: list[int]
+    scored: list[bool]
+    earlier: tuple["Tokens", ...] = ()
+    """Rows for those earlier replies of the conversation that this row does not hold as the model wrote them."""
+
+    @classmethod
+    def scored_from(cls, start: int, ids: list[int]) -> "Tokens":
+        return cls(ids, [position >= max(start, 1) for position in range(len(ids))])
+
+    @property
+    def rows(self) -> tuple["Tokens", ...]:
+        return (*self.earlier, self)
+
+
+class Renderer:
+    """A tokenizer with the run's settings for chat. Joining pieces adds and loses nothing, whatever its kind."""
 
     def __init__(
         self,
@@ -38,10 +54,12 @@ class Renderer(Codec):
         stop_ids: Sequence[int] = (),
         max_length: int = sys.maxsize,
     ) -> None:
-        super().__init__(tokenizer, vocab_size)
+        self.tokenizer, self.vocab_size = tokenizer, vocab_size
         self.config, self._max_length = config, max_length
+        bos = tokenizer.bos_token_id
+        self._start: list[int] = [bos] if tokenizer.encode("a")[:1] == [bos] else []
         self._own_stop_ids = {*stop_ids, tokenizer.eos_token_id} - {None}
-        self._templates = lru_cache(maxsize=64)(self._study)
+        self._templates = lru_cache(maxsize=64)(partial(Template, tokenizer, self._own_stop_ids))
 
     @classmethod
     def of(cls, pretrained: Pretrained, config: DataConfig) -> "Renderer":
@@ -53,8 +71,7 @@ class Renderer(Codec):
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The model's own stop tokens, the tokenizer's EOS, and any other with which the template ends a reply."""
-        variables = json.dumps(dict(self.config.chat_template_kwargs), default=str)
-        templates = [self._templates(variables, tools) for tools in (False, True) if self.tokenizer.chat_template]
+        templates = [self._template(tools)[0] for tools in (None, TRIAL_TOOLS) if self.tokenizer.chat_template]
         stops = [self.tokenizer.convert_tokens_to_ids(token) for one in templates for token in one.borders.stops]
         return frozenset({*self._own_stop_ids, *stops})
 
@@ -69,14 +86,25 @@ class Renderer(Codec):
         given = from_json(row.get("chat_template_kwargs"), "`chat_template_kwargs`") or {}
         if not isinstance(given, Mapping):
             raise DataError(f"`chat_template_kwargs` must be a mapping, not {given!r:.80}")
-        if not (variables := {name: value for name, value in given.items() if value is not None}):
+        if not (own := {name: value for name, value in given.items() if value is not None}):
             return self
         renderer = copy.copy(self)
         renderer.stop_ids = self.stop_ids
-        renderer.config = attrs.evolve(
-            self.config, chat_template_kwargs={**self.config.chat_template_kwargs, **variables}
-        )
+        renderer.config = attrs.evolve(self.config, chat_template_kwargs={**self.config.chat_template_kwargs, **own})
         return renderer
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise DataError(f"the text holds half of a surrogate pair, {text[error.start]!a}") from None
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        if max(ids, default=0) >= self.vocab_size:
+            raise DataError(f"the tokenizer gives id {max(ids)}, outside the model's vocabulary of {self.vocab_size}")
+        return ids
+
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False))
 
     def raw(self, ids: Sequence[int]) -> str:
         """Decode a reply with its markers, such as those of a tool call, but without the token that ended it."""
@@ -96,7 +124,7 @@ class Renderer(Codec):
     def prompt(self, prompt: Text, tools: Tools = None) -> list[int]:
         """Tokenize a prepared prompt for the model to continue. A last message of the assistant is left open."""
         if isinstance(prompt, str):
-            ids = self.opening(self._within_limit(prompt, "the prompt"))
+            ids = self._opening(self._within_limit(prompt, "the prompt"))
         else:
             template, tools = self._template(tools)
             ids = self.encode(self._within_limit(template.prompt(as_messages(prompt, ""), tools), "the prompt"))
@@ -110,9 +138,9 @@ class Renderer(Codec):
             return self.conversation([*prompt, *as_messages(completion, "assistant")], tools, len(prompt))
         if not isinstance(completion, str):
             raise DataError("the prompt is a string but its completion is not: set data.chat=true")
-        ids, start = self.opening(self._within_limit(prompt + completion, "the row")), self.opening(prompt)
+        ids, start = self._opening(self._within_limit(prompt + completion, "the row")), self._opening(prompt)
         if ids[: len(start)] != start:  # A token spans the border, but the model will be given the prompt's own.
-            ids = start + self.continuation(completion)
+            ids = start + self._continuation(completion)
         eos = self.tokenizer.eos_token_id
         is_ended = eos is None or (len(ids) > len(start) and ids[-1] in self.stop_ids)
         return Tokens.scored_from(len(start), ids if is_ended else [*ids, eos])
@@ -122,12 +150,12 @@ class Renderer(Codec):
         messages, (template, tools) = as_messages(messages, ""), self._template(tools)
         turns = range(max(first_scored, 1), len(messages))
         learned = [turn for turn in turns if messages[turn]["role"] == "assistant" and messages[turn].get("weight", 1)]
-        rows = []
+        rows, stops = [], set(self.tokenizer.convert_ids_to_tokens(list(self.stop_ids)))
         for row in template.rows(messages, tools, learned, partial(self._within_limit, what="the row")):
-            if unknown := {row.text[one.stop : one.end] for one in row.replies} - self._stop_tokens:
+            if unknown := {row.text[one.stop : one.end] for one in row.replies} - stops:
                 problem = f"this row's chat_template_kwargs make a reply end in {min(unknown)}, where the model goes on"
                 raise DataError(f"{problem}. Set them in data.chat_template_kwargs")
-            rows.append(self.masked(row))
+            rows.append(self._masked(row))
         return attrs.evolve(rows[-1], earlier=tuple(rows[:-1]))
 
     def bridge(
@@ -135,7 +163,7 @@ class Renderer(Codec):
     ) -> list[int]:
         """Return the tokens between a sampled reply to `history` and the next reply. The reply is never rendered."""
         if isinstance(observation, str):
-            return self.continuation(self._within_limit(observation, "the observation"))
+            return self._continuation(self._within_limit(observation, "the observation"))
         if isinstance(history, str):
             raise DataError("An environment's observation can be messages only if its prompt is.")
         (template, tools), before = self._template(tools), as_messages(history, "")
@@ -145,11 +173,37 @@ class Renderer(Codec):
         text = self._within_limit(template.after_reply(messages, len(before), tools, last), "the observation")
         if last in template.borders.stops and (ids := self.encode(last + text))[:1] == [last_token]:
             return ids[1:]
-        return self.continuation(text)
+        return self._continuation(text)
 
-    @cached_property
-    def _stop_tokens(self) -> set[str]:
-        return set(self.tokenizer.convert_ids_to_tokens(list(self.stop_ids)))
+    def _opening(self, text: str) -> list[int]:
+        """Tokenize plain text that begins a row, with one BOS if the tokenizer adds any."""
+        ids = self.encode(text)
+        return ids if ids[:1] == self._start else self._start + ids
+
+    def _continuation(self, text: str) -> list[int]:
+        """Tokenize text that follows other tokens. SentencePiece would take it for a start, and add a space."""
+        word, attempts = self.encode("a"), []
+        for lead in ("", "\n", "0", "a"):
+            head, ids = self.encode(lead), self.encode(lead + text)
+            if ids[: len(head)] == head:
+                attempts.append(ids[len(head) :])
+                if self.decode(word + attempts[-1], True) == self.decode(word, True) + text:
+                    return attempts[-1]
+        return attempts[:2][-1]  # The tokenizer normalizes this text, so no spelling of it is exact.
+
+    def _masked(self, row: TextRow) -> Tokens:
+        """Tokenize a row whole, and score its replies. A token that is partly a reply's belongs to it."""
+        ids = self.encode(row.text)
+        scored = [False] * len(ids)
+        offset = index = 0  # Of the last stop token, after which tokens do not depend on what came before.
+        for reply in row.replies:
+            before, through = (self.encode(row.text[offset:end]) for end in (reply.start, reply.end))
+            start, end = index + shared_length(through, before), index + len(through)
+            if ids[index:end] != through:
+                raise DataError(f"the tokenizer does not keep {row.text[reply.stop : reply.end]} as one token")
+            scored[start:end] = [True] * (end - start)
+            offset, index = reply.stop, end - 1
+        return Tokens(ids, scored)
 
     def _template(self, tools: Tools) -> tuple[Template, Tools]:
         if not self.tokenizer.chat_template:
@@ -159,26 +213,11 @@ class Renderer(Codec):
         tools = from_json(tools, "`tools`")
         return self._templates(json.dumps(dict(self.config.chat_template_kwargs), default=str), bool(tools)), tools
 
-    def _study(self, variables: str, has_tools: bool) -> Template:
-        """Find out how the template behaves with these variables, which are JSON so that they can be a key."""
-        render = partial(self._render, json.loads(variables), tools=TRIAL_TOOLS if has_tools else None)
-        added = self.tokenizer.added_tokens_decoder
-        stops = {added[id_].content for id_ in self._own_stop_ids if id_ in added}
-        special = any_of({*stops, *(token.content for token in added.values() if token.special)})
-        dialect = Dialect(render, str(self.tokenizer.chat_template))
-        name = getattr(self.tokenizer, "name_or_path", None)
-        template = f"the chat template of {name}" if name else "the chat template"
-        return Template(template, dialect, Borders(dialect, special, stops, self.tokenizer.eos_token))
-
-    def _render(self, variables: Mapping[str, Any], messages: Sequence[Message], **options: Any) -> str:
-        options = {name: value for name, value in options.items() if value is not None}
-        try:
-            return str(self.tokenizer.apply_chat_template(list(messages), tokenize=False, **{**variables, **options}))
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise DataError(one_line(error)) from error
-
     def _within_limit(self, text: str, what: str) -> str:
-        for count in self.least_counts(text) if 4 * len(text) > self._max_length else ():
+        """Refuse a text that is far too long, without the cost of tokenizing all of it."""
+        count = 0
+        for start in range(0, len(text) - _CHUNK, _CHUNK) if 4 * len(text) > self._max_length else ():
+            count += len(self.encode(text[start : start + _CHUNK])) - 64  # A cut may split a token into many.
             if count > self._max_length:
                 raise overlong(what, f"more than {count}", self._max_length)
         return text

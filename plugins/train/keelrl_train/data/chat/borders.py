@@ -2,21 +2,20 @@
 
 import re
 from collections.abc import Collection
+from typing import Any
 
 from keelrl_train.data.chat.dialect import ANSWER, ASK, QUESTION, REPLY, RESULT, THOUGHT, TOOL, VALUES, Dialect, calling
 from keelrl_train.data.chat.messages import Message
 
 
-def any_of(tokens: Collection[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
-
-
 class Borders:
     """`stops` are the model's own stop tokens, and those with which the template ends a reply instead."""
 
-    def __init__(self, dialect: Dialect, special: re.Pattern[str], stops: Collection[str], eos: str | None) -> None:
+    def __init__(self, dialect: Dialect, tokenizer: Any, stop_ids: Collection[int]) -> None:
+        added = tokenizer.added_tokens_decoder
+        self.stops = {added[id_].content for id_ in stop_ids if id_ in added}
+        special = _any_of({*self.stops, *(token.content for token in added.values() if token.special)})
         self._dialect, self._special = dialect, special
-        self.stops = set(stops)
         self._has_generation_prompt = dialect.attempt([ASK], add_generation_prompt=True) != dialect.attempt([ASK])
         self.openings = {
             "user": self._openings([ASK], QUESTION),
@@ -29,7 +28,7 @@ class Borders:
         self._inside = set(special.findall(_between(thoughtful, THOUGHT, ANSWER)))
         if_last = self._end(_between(dialect.attempt([ASK, REPLY]), ANSWER))
         before_user = _between(dialect.attempt([ASK, REPLY, ASK, REPLY]), ANSWER, QUESTION)
-        self.after_text = self._end(before_user) or if_last or eos
+        self.after_text = self._end(before_user) or if_last or tokenizer.eos_token
         """The stop token to add where the template leaves a last reply open."""
         self.closers = {if_last, self.after_text, *special.findall(before_user)[:1]} - {None} if if_last else set()
         """The tokens that only end a reply. Others, such as GLM's, also open the next message."""
@@ -38,7 +37,7 @@ class Borders:
         with_results = dialect.attempt([ASK, calling(calls), *[TOOL] * calls])
         self._inside = set(special.findall(_between(with_results, QUESTION, VALUES[calls - 1])))
         self.after_calls = self._end(_between(with_results, VALUES[calls - 1], RESULT)) or self.after_text
-        self.stop = any_of(self.stops)
+        self.stop = _any_of(self.stops)
 
     def reply_start(self, text: str, previous_role: str, start: int, end: int) -> int | None:
         """Return where a reply begins, if one of the usual openings lies between `start` and `end`."""
@@ -75,6 +74,10 @@ class Borders:
         if ending:
             self.stops.add(ending)
         return ending
+
+
+def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def _between(text: str, first: str, second: str | None = None) -> str:

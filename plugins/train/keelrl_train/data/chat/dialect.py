@@ -6,10 +6,8 @@ from itertools import product
 from typing import Any
 
 from keelrl import DataError
+from keelrl.errors import one_line
 from keelrl_train.data.chat.messages import Arguments, Message, split_reasoning
-
-Render = Callable[..., str]
-"""Takes messages, and keywords of `apply_chat_template`."""
 
 # The texts of the trial conversations.
 QUESTION, ANSWER, THOUGHT, RESULT, KEY = "Qz1question", "Qz2answer", "Qz3thought", "Qz4result", "qz5key"
@@ -41,10 +39,10 @@ def calling(count: int = 1, **keys: Any) -> Message:
 
 
 class Dialect:
-    """Renders messages in the spelling that a template understands."""
+    """Renders messages in the spelling that a template understands. `tools` are those of the trial conversations."""
 
-    def __init__(self, render: Render, source: str) -> None:
-        self._render = render
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any], tools: Any) -> None:
+        self._tokenizer, self._variables, self._tools = tokenizer, variables, tools
         self.wants_parts = self.wants_json_text = self.wants_null = self.wants_short_ids = False
         self.wants_json_results = self.renames_developer = self.shields_reasoning = False
         self.has_reasoning_field, self.moves_inline_reasoning = True, False
@@ -59,7 +57,7 @@ class Dialect:
         as_data = self.attempt([ASK, self.before_result, {"role": "tool", "content": {KEY: RESULT}}])
         self.wants_json_results = RESULT not in as_data or _is_garbled(as_data)
         self.renames_developer = not self.shows([{"role": "developer", "content": THOUGHT}, ASK], THOUGHT)
-        self._learn_reasoning(source)
+        self._learn_reasoning(str(tokenizer.chat_template))
 
     def render(self, messages: Sequence[Message], **options: Any) -> str:
         spelled = [self._spell(message) for message in _linked(messages, self.wants_short_ids)]
@@ -74,13 +72,20 @@ class Dialect:
     def attempt(self, messages: Sequence[Message], **options: Any) -> str:
         """Render a trial conversation, or nothing if the template refuses it."""
         try:
-            return self.render(messages, **options)
+            return self.render(messages, tools=self._tools, **options)
         except DataError:
             return ""
 
     def shows(self, messages: Sequence[Message], *texts: str) -> bool:
         rendered = self.attempt(messages)
         return all(text in rendered for text in texts)
+
+    def _render(self, messages: Sequence[Message], **options: Any) -> str:
+        options = {**self._variables, **{name: value for name, value in options.items() if value is not None}}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise DataError(one_line(error)) from error
 
     def _choose(self, switches: Sequence[str], works: Callable[[], bool]) -> bool:
         """Turn on the first combination of `switches` that works, or else none."""
@@ -124,11 +129,8 @@ class Dialect:
 
     def _spell_reasoning(self, message: dict[str, Any]) -> None:
         inline, text = split_reasoning(message["content"])
-        if (
-            self.moves_inline_reasoning
-            and inline.lstrip().startswith("<think>")
-            and not message.get("reasoning_content")
-        ):
+        is_only_inline = inline.lstrip().startswith("<think>") and not message.get("reasoning_content")
+        if self.moves_inline_reasoning and is_only_inline:
             reasoning = inline.lstrip().removeprefix("<think>").removesuffix("</think>").strip("\n")
             message |= {"content": text.lstrip("\n")} | ({"reasoning_content": reasoning} if reasoning else {})
         if not self.has_reasoning_field and (reasoning := message.pop("reasoning_content", "")).strip():

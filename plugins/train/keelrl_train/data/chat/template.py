@@ -1,10 +1,11 @@
 """Prompts, rows to learn and the text between turns, from one chat template. Each result is checked piece by piece."""
 
+import json
 import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import attrs
 
 from keelrl import DataError
 from keelrl_train.data.chat.borders import Borders
-from keelrl_train.data.chat.dialect import ASK, KEY, REPLY, RESULT, THOUGHT, TOOL, VALUES, Dialect
+from keelrl_train.data.chat.dialect import ASK, KEY, REPLY, RESULT, THOUGHT, TOOL, TRIAL_TOOLS, VALUES, Dialect
 from keelrl_train.data.chat.messages import Message
 from keelrl_train.data.chat.tracing import Piece, Trace, trace
 
@@ -34,11 +35,14 @@ class TextRow:
     replies: list[Span]
 
 
-@attrs.frozen
 class Template:
-    name: str
-    dialect: Dialect
-    borders: Borders
+    """How a tokenizer's chat template behaves with some `variables`, which are JSON so that they can be a key."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int], variables: str, has_tools: bool) -> None:
+        model = getattr(tokenizer, "name_or_path", None)
+        self.name = f"the chat template of {model}" if model else "the chat template"
+        self.dialect = Dialect(tokenizer, json.loads(variables), TRIAL_TOOLS if has_tools else None)
+        self.borders = Borders(self.dialect, tokenizer, stop_ids)
 
     def prompt(self, messages: Sequence[Message], tools: Any) -> str:
         """Render messages for the model to continue. A last message of the assistant is left open."""
@@ -125,9 +129,8 @@ class Template:
                 cut, joint = one.at + length, other.at + length
         places = [piece.at for piece in own if piece.at is not None]
         common = shared_length(prompt.text[cut:], ended.text[joint:])
-        start = self.borders.reply_start(
-            ended.text, messages[turn - 1]["role"], joint, min(places, default=len(ended.text))
-        )
+        first = min(places, default=len(ended.text))
+        start = self.borders.reply_start(ended.text, messages[turn - 1]["role"], joint, first)
         if cut + common == len(prompt.text):
             start = max(start or 0, joint + common)
         elif start is None:  # The prompt opens the reply in a way that this one does not follow.
@@ -181,11 +184,8 @@ class Template:
         for piece in pieces:
             if piece.at is None:
                 advice = "Set policy.chat_template to one that writes it, or change the row"
-                lack = (
-                    "has no place for tool calls, and "
-                    if piece.kind == "tool call" and not self.dialect.has_calls
-                    else ""
-                )
+                has_no_place = piece.kind == "tool call" and not self.dialect.has_calls
+                lack = "has no place for tool calls, and " if has_no_place else ""
                 raise DataError(f"{self.name} {lack}{piece.problem} {piece.describe()}. {advice}")
 
     def _trace(self, messages: Sequence[Message], tools: Any, **options: bool) -> Trace:
