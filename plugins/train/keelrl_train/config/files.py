@@ -58,8 +58,10 @@ def apply_overrides(config: dict[str, Any], overrides: Sequence[str]) -> dict[st
     return config
 
 
-def shorthand_key(section: str) -> str | None:
-    return SHORTHANDS.get(re.sub(r"^data\.(train|eval)\.[^.]+", "data.NAME", section))
+def in_full(section: str, value: Any, default_key: str | None = None) -> Any:
+    """Turn a section that was given as one value into the mapping that it stands for."""
+    key = SHORTHANDS.get(re.sub(r"^data\.(train|eval)\.[^.]+", "data.NAME", section), default_key)
+    return {key: value} if key and (isinstance(value, str | os.PathLike) or callable(value)) else value
 
 
 def _read(path: Path) -> str:
@@ -143,9 +145,8 @@ def _apply(override: str, config: dict[str, Any]) -> None:
     for depth, key in enumerate(sections, 1):
         slot = _slot(holder, key, label)
         inner = holder[slot] if isinstance(holder, list) else holder.get(slot)
-        if inner is None or isinstance(inner, str):
-            section = ".".join(part for part in sections[:depth] if not part.isdigit())
-            inner = holder[slot] = {} if inner is None else {shorthand_key(section) or "name": inner}
+        section = ".".join(part for part in sections[:depth] if not part.isdigit())
+        inner = holder[slot] = {} if inner is None else in_full(section, inner, "name")
         if not isinstance(inner, dict | list):
             raise ConfigError(f"{label} goes into {key}, which is {inner!r} and has no keys.")
         holder = inner

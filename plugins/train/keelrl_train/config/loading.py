@@ -8,7 +8,7 @@ from typing import Any
 
 from keelrl import ConfigError, discovery
 from keelrl.schema import marked, unstructure
-from keelrl_train.config.files import read_config, shorthand_key
+from keelrl_train.config.files import in_full, read_config
 from keelrl_train.config.sections import FAMILY, GrpoConfig, TrainConfig
 
 ConfigSource = TrainConfig | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -55,8 +55,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any], prefix: str = "")
         before, section = base.get(key), f"{prefix}{key}"
         if key == "reward" and isinstance(value, Mapping) and "model" in value and not isinstance(before, Mapping):
             before = None
-        if (inner := shorthand_key(section)) and (isinstance(before, str | os.PathLike) or callable(before)):
-            before = {inner: before}
+        before = in_full(section, before)
         if isinstance(value, Mapping) and isinstance(before, Mapping):
             value = merge(before, value, f"{section}.")
         merged[key] = value

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Literal, Self
@@ -12,6 +11,7 @@ from attrs import field
 
 from keelrl import PolicyConfig, discovery
 from keelrl.schema import KeyProblem, non_negative, positive, require, structure, structure_fields, unstructure
+from keelrl_train.config.files import in_full
 from keelrl_train.config.models import TeacherConfig
 from keelrl_train.config.objectives import FAMILY, DpoConfig, GrpoConfig
 from keelrl_train.config.rollouts import AgentConfig, EnvironmentConfig, RewardConfig, RewardStyle, user_code
@@ -175,16 +175,11 @@ class TrainConfig:
             del keys["steps"]
         if "reward" in keys:
             keys["reward"] = _reward_terms(keys["reward"])
-        if isinstance(keys.get("environment"), str) or callable(keys.get("environment")):
-            keys["environment"] = {"factory": keys["environment"]}
-        if isinstance(keys.get("agent"), str) or callable(keys.get("agent")):
-            keys["agent"] = {"function": keys["agent"]}
+        keys = {key: in_full(key, value) for key, value in keys.items()}
         if isinstance(keys.get("grpo", {}), Mapping):
             keys["grpo"] = {**FAMILY.get(str(keys.get("algorithm")), {}), **keys.get("grpo", {})}
         if keys.get("callbacks") is not None and not isinstance(keys["callbacks"], list | tuple):
             keys["callbacks"] = [keys["callbacks"]]
-        if isinstance(keys.get("teacher"), str | os.PathLike):
-            keys["teacher"] = {"model_name": keys["teacher"]}
         plugged_in = discovery.names(ALGORITHMS)
         given = dict(keys.pop("sections", {})) | {name: keys.pop(name) for name in plugged_in if name in keys}
         arguments = structure_fields(keys, TrainConfig, also_known=plugged_in)
