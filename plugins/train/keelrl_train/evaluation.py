@@ -58,14 +58,14 @@ def evaluate(
         settings = merge(settings, {"data": {"train": source, "eval": source}})
     if not isinstance(settings.get("data"), Mapping) or settings["data"].get("eval") is None:
         raise ConfigError("There is nothing to evaluate on. Name the rows with --data, or with data.eval.")
-    config = TrainConfig.from_dict(merge({"data": {"train": ""}}, settings))
-    require_plugins(config)
+    config, pretrained, renderer = _open(settings)
+    reward = config.reward if config.reward or config.is_multi_turn else [RewardConfig(function="exact")]
     progress = Progress()
-    task = _task(config, progress)
+    task = Task(open_held_out(config.data), renderer, pretrained.max_length, reward, config, progress)
     labels = [one.label for one in task.reward.terms]
     if term is not None and term.partition("/")[0] not in labels and term not in labels and not config.is_multi_turn:
         raise _no_such_term(term, labels)
-    with _sampling_policy(config, checkpoint, task.renderer) as policy, closing(task):
+    with _sampling_policy(config, checkpoint, renderer) as policy, closing(task):
         progress.policy = policy
         groups = [succeeded(group) for group in play_all(policy, task, samples, config.seed)]
 
@@ -74,10 +74,9 @@ def evaluate(
         raise _no_such_term(term, [name.removeprefix("reward/") for name in terms])
     if term is None and len(terms) > 1:
         LOGGER.warning("Accuracy goes by the sum of the reward's terms. --term names the one that decides.")
-    rewards = [[episode.reward for episode in group] for group in groups]
-    deciding = (
-        rewards if term is None else [[one.reward_terms.get(term, -math.inf) for one in group] for group in groups]
-    )
+    deciding = rewards = [[episode.reward for episode in group] for group in groups]
+    if term is not None:
+        deciding = [[episode.reward_terms.get(term, -math.inf) for episode in group] for group in groups]
     correct = [sum(score >= threshold for score in group) for group in deciding]
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return {
@@ -95,15 +94,18 @@ def evaluate(
 def open_model(model: str | os.PathLike[str], /, *overrides: str) -> Iterator[tuple[ChatModel, Policy]]:
     """Start whatever `evaluate` takes as its `model`, for sampling alone."""
     settings, checkpoint = _settings(os.fspath(model), overrides)
-    defaults: dict[str, Any] = {"data": {"train": ""}}
     if "data" not in settings:  # It is no run, so nothing says how long its replies are.
-        defaults["policy"] = {"generation": {"max_new_tokens": SERVED_REPLY_TOKENS}}
-    config = TrainConfig.from_dict(merge(defaults, settings))
-    require_plugins(config)
-    pretrained = Pretrained.open(config.policy)
-    renderer = Renderer.of(pretrained, config.data)
+        settings = merge({"policy": {"generation": {"max_new_tokens": SERVED_REPLY_TOKENS}}}, settings)
+    config, pretrained, renderer = _open(settings)
     with _sampling_policy(config, checkpoint, renderer) as policy:
         yield ChatModel(os.fspath(model), renderer, pretrained.max_length, config.policy.generation), policy
+
+
+def _open(settings: Mapping[str, Any]) -> tuple[TrainConfig, Pretrained, Renderer]:
+    config = TrainConfig.from_dict(merge({"data": {"train": ""}}, settings))
+    require_plugins(config)
+    pretrained = Pretrained.open(config.policy)
+    return config, pretrained, Renderer.of(pretrained, config.data)
 
 
 @contextmanager
@@ -153,11 +155,3 @@ def _exported(policy: Mapping[str, Any], final: str) -> dict[str, Any]:
     for sections in discovery.hooks().keelrl_export_sections(keys=policy, folder=final):
         keys |= sections
     return keys
-
-
-def _task(config: TrainConfig, progress: Progress) -> Task:
-    data = config.data
-    split = open_held_out(data)
-    pretrained = Pretrained.open(config.policy)
-    reward = config.reward if config.reward or config.is_multi_turn else [RewardConfig(function="exact")]
-    return Task(split, Renderer.of(pretrained, data), pretrained.max_length, reward, config, progress)
