@@ -12,9 +12,8 @@ from keelrl_train.algorithms import Algorithm, Inputs, StepReport, make_algorith
 from keelrl_train.config.loading import ConfigSource, load_config
 from keelrl_train.config.sections import TrainConfig
 from keelrl_train.run.callbacks import Callbacks, Run, load_callbacks
-from keelrl_train.run.checkpoints import Checkpoints
+from keelrl_train.run.checkpoints import Checkpoints, export, require_export_dtype
 from keelrl_train.run.display import Display
-from keelrl_train.run.exports import export, require_export_dtype
 from keelrl_train.run.folder import RunFolder, claim_folder, require_usable
 from keelrl_train.run.journal import Journal
 from keelrl_train.run.monitors import monitors, warn_if_nothing_was_learned
@@ -138,12 +137,8 @@ def _run_from_checkpoint(clusters: Clusters, algorithm: Algorithm, folder: RunFo
         with stop_on_signals(lambda: recorder.step) as stop:
             with display, recorder.saving_on_error():
                 run_steps(policy, algorithm, recorder, callbacks, stop)
-            _export(policy, config, folder)
+            export(policy, config, folder.final)
+            if config.policy.lora is not None:
+                policy.save_adapter(folder.path / "adapter")
             folder.mark_finished(recorder.step)
     warn_if_nothing_was_learned(journal.read_metrics(), config)
-
-
-def _export(policy: Policy, config: TrainConfig, folder: RunFolder) -> None:
-    export(policy, config, folder.final)
-    if config.policy.lora is not None:
-        policy.save_adapter(folder.path / "adapter")

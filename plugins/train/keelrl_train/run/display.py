@@ -32,12 +32,7 @@ class Display:
     def __init__(self, first_step: int, steps: int) -> None:
         self._first_step, self._steps = first_step, steps
         self._console = plain_console(stderr=True)
-        columns = (
-            TextColumn("step"),
-            MofNCompleteColumn(),
-            BarColumn(),
-            TextColumn("{task.description}", markup=False),
-        )
+        columns = ("step", MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False))
         self._bar = Progress(*columns, console=self._console, refresh_per_second=1, redirect_stdout=False)
         self._task = self._bar.add_task("", total=steps, completed=first_step)
         self._started = time.monotonic()

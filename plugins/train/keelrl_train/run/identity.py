@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from keelrl import KeelError, PolicyConfig
 from keelrl_train.algorithms import Inputs
 from keelrl_train.config.sections import FAMILY, TrainConfig
 from keelrl_train.data.dataset import Split
+from keelrl_train.run.record import leaves
 from keelrl_train.user_code import load_callable
 
 Identity = dict[str, dict[str, str]]
@@ -26,10 +27,7 @@ def identity_of(inputs: Inputs) -> Identity:
     model, vocabulary = config.policy.model_name, tokenizer.get_vocab()
     parts = {
         "policy.model_name": (model, model_fingerprint(config.policy)),
-        "data.train": (
-            f"{train.source}, {len(train.indices)} rows",
-            f"{train.rows.fingerprint()}:{len(train.indices)}",
-        ),
+        "data.train": (f"{train.source}, {len(train)} rows", f"{train.rows.fingerprint()}:{len(train)}"),
         "algorithm": (config.algorithm, "grpo" if config.algorithm in FAMILY else config.algorithm),
         "vocabulary": (f"that of {model}", _digest(vocabulary, tokenizer.bos_token, tokenizer.eos_token)),
         "chat template": (f"that of {model}", _digest(tokenizer.chat_template)),
@@ -46,9 +44,8 @@ def model_fingerprint(config: PolicyConfig, folder_name: str | None = None) -> s
     if folder.is_dir():
         name = str(Path(folder_name).expanduser().resolve()) if folder_name else ""
     digest = hashlib.sha256(json.dumps([name, config.hf_config_overrides], sort_keys=True, default=str).encode())
-    for path in sorted(
-        [*folder.glob("config.json"), *folder.glob("adapter_config.json"), *folder.glob("*.safetensors")]
-    ):
+    files = [*folder.glob("config.json"), *folder.glob("adapter_config.json"), *folder.glob("*.safetensors")]
+    for path in sorted(files):
         size = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size, max(size // 256, 4096)):
@@ -60,7 +57,7 @@ def model_fingerprint(config: PolicyConfig, folder_name: str | None = None) -> s
 def code_fingerprints(config: TrainConfig) -> dict[str, str]:
     """Digest, by key, the user's code: the whole of a file that is named, or the source of a function or class."""
     digests = {}
-    for key, value in _leaves(config.to_dict()):
+    for key, value in leaves(config.to_dict(), in_lists=True):
         with suppress(OSError, TypeError, KeelError):  # A function typed at a prompt has no source.
             if isinstance(value, str) and _CODE_KEY.search(key) and ":" in value:
                 if (place := value.rpartition(":")[0]).endswith(".py"):
@@ -84,11 +81,3 @@ def rows_fingerprint(split: Split, indices: Iterable[int]) -> str:
 
 def _digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping | list):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{key}.{name}".lstrip("."))
-    else:
-        yield key, value

@@ -43,13 +43,11 @@ class Record:
             saved = json.loads((folder / RECORD).read_bytes())
             if saved.pop("format") != FORMAT:
                 return None
-            if saved["version"] not in range(1, VERSION + 1):
-                raise ConfigError(f"{folder} has run format {saved['version']}, and this keelrl reads up to {VERSION}.")
-            return cls(**saved)
-        except ConfigError:
-            raise
+            if saved["version"] in range(1, VERSION + 1):
+                return cls(**saved)
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
+        raise ConfigError(f"{folder} has run format {saved['version']}, and this keelrl reads up to {VERSION}.")
 
     def write(self, folder: Path) -> None:
         with disk_errors(folder / RECORD), (folder / DRAFT).open("w", encoding="utf-8") as file:
@@ -59,7 +57,7 @@ class Record:
             (folder / DRAFT).replace(folder / RECORD)
 
     def changed_keys(self, earlier: "Record") -> list[str]:
-        before, now = (dict(_flattened(_in_todays_keys(record.config))) for record in (earlier, self))
+        before, now = (dict(leaves(_in_todays_keys(record.config))) for record in (earlier, self))
         return sorted(key for key in (before.keys() | now.keys()) - _NOT_COMPARED if before.get(key) != now.get(key))
 
     def changed_code(self, earlier: "Record") -> list[str]:
@@ -78,6 +76,10 @@ def _in_todays_keys(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     return keys
 
 
-def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]
+def leaves(value: Any, in_lists: bool = False, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of a config with its dotted key. A list is one value, unless `in_lists`."""
+    if isinstance(value, Mapping) or (in_lists and isinstance(value, list)):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(item, in_lists, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, value

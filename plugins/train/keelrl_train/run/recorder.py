@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol
 
-import attrs
-
 from keelrl import KeelError, Policy, RefitError, WorkerError
 from keelrl_train.algorithms import Algorithm, StepReport
 from keelrl_train.run.callbacks import Callbacks
@@ -15,14 +13,6 @@ from keelrl_train.run.journal import Journal, as_json
 
 class Watcher(Protocol):
     def log(self, step: int, metrics: Mapping[str, Any]) -> None: ...
-
-
-@attrs.frozen
-class _Boundary:
-    """The run as it was while its weights were whole."""
-
-    state: Mapping[str, Any]
-    weights_version: int
 
 
 class Recorder:
@@ -49,14 +39,15 @@ class Recorder:
         journal.rewind(start.step, is_finished=self.unfinished is None)
         self._drawn = algorithm.inputs.drawn
         self._drawn.clear()
-        self._boundary = self._saved = self._now()
+        self._take_state()
+        self._is_saved = True
 
     def trained(self, report: StepReport) -> None:
         self.step, self.unfinished = self.step + 1, report
         self._journal.write_rows(self.step, self._drawn)
         if report.error is None:  # Otherwise one of them may have to be mended.
             self._drawn.clear()
-        self._boundary = self._now()
+        self._take_state()
 
     def log(self, report: StepReport) -> None:
         """Finish the step, with all that was measured in it."""
@@ -64,7 +55,7 @@ class Recorder:
         if self._metrics:
             self._journal.write(self.step, self._metrics, report.samples)
         self.unfinished = None
-        self._boundary = self._now()
+        self._take_state()
         for watcher in self._watchers:
             watcher.log(self.step, self._metrics)
         self._checkpoints.check()
@@ -85,7 +76,7 @@ class Recorder:
                 self._checkpoints.wait()
             raise
         except KeelError:
-            if self._policy.weights_version == self._boundary.weights_version:
+            if self._policy.weights_version == self._weights_version:
                 if self.unfinished and self.step:
                     self._journal.write(self.step, self.unfinished.metrics, self.unfinished.samples)
                 self._start_saving()
@@ -94,15 +85,16 @@ class Recorder:
             self._checkpoints.wait()
 
     def _start_saving(self) -> bool:
-        if not self.step or self._boundary is self._saved:
+        if not self.step or self._is_saved:
             return False
         self._journal.sync()
-        self._checkpoints.save(self._policy, self.step, self._boundary.state)
-        self._saved = self._boundary
+        self._checkpoints.save(self._policy, self.step, self._state)
+        self._is_saved = True
         return True
 
-    def _now(self) -> _Boundary:
+    def _take_state(self) -> None:
+        """Note the run as it is now, while its weights are whole."""
         state = self._algorithm.state() | {"callbacks": self._callbacks.state()}
         if self.unfinished:
             state["unfinished"] = as_json({"metrics": self.unfinished.metrics, "samples": self.unfinished.samples})
-        return _Boundary(state, self._policy.weights_version)
+        self._state, self._weights_version, self._is_saved = state, self._policy.weights_version, False

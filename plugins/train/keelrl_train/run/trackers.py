@@ -4,25 +4,19 @@ import logging
 import math
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from keelrl import ConfigError, PluginError
 from keelrl.errors import describe
 from keelrl.schema import suggest
 
 LOGGER = logging.getLogger("keelrl.train")
-
-
-class _Tracker(Protocol):
-    def log(self, step: int, numbers: Mapping[str, float]) -> None: ...
-
-    def close(self, failed: bool) -> None: ...
 
 
 class _TensorBoard:
@@ -73,10 +67,8 @@ class _WeightsAndBiases:
         self._run.finish(exit_code=int(failed))
 
 
-_TRACKERS: dict[str, Callable[[Path, Mapping[str, Any]], _Tracker]] = {
-    "tensorboard": _TensorBoard,
-    "wandb": _WeightsAndBiases,
-}
+_Tracker = _TensorBoard | _WeightsAndBiases
+_TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
 
 
 class Trackers:
