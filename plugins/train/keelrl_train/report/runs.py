@@ -12,12 +12,22 @@ from typing import Any
 import attrs
 
 from keelrl import DataError
-from keelrl_train.report.turns import Turn, turns_of
 from keelrl_train.run.record import Record
 
 SAMPLES_SHOWN = 3
+TURNS_SHOWN = 60
 Curve = dict[int, float]
 """A metric's value by step, in order."""
+
+
+@attrs.frozen
+class Turn:
+    speaker: str
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[str, ...] = ()
+    reward: float | None = None
+    """What an environment paid for it."""
 
 
 @attrs.frozen
@@ -42,7 +52,7 @@ class Sample:
             _readable(entry.get("completion", "")),
             None if entry.get("answer") is None else str(entry["answer"]),
             {name: value for name, value in facts.items() if _is_number(value)},
-            [turn if _is_number(turn.reward) else attrs.evolve(turn, reward=None) for turn in turns_of(entry)],
+            _turns(entry),
         )
 
 
@@ -106,21 +116,16 @@ def _entries(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, start=1):
-                entry = _parse(line)
-                if entry is not None:
+                try:
+                    entry = json.loads(line)
+                except (ValueError, RecursionError):
+                    entry = None
+                if isinstance(entry, dict) and type(entry.get("step")) is int and _is_number(entry["step"]):
                     yield entry
                 elif line.strip() and line.endswith("\n"):  # A last line with no end is still being written.
                     raise DataError(f"{path}:{number}: this line is not a JSON object with a whole `step`.")
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from error
-
-
-def _parse(line: str) -> dict[str, Any] | None:
-    try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return entry if isinstance(entry, dict) and type(entry.get("step")) is int and _is_number(entry["step"]) else None
 
 
 def _is_number(value: Any) -> bool:
@@ -152,3 +157,34 @@ def _readable(text: Any) -> str:
     if isinstance(text, list) and all(isinstance(message, dict) for message in text):
         return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in text)
     return str(text)
+
+
+def _turns(sample: Mapping[str, Any]) -> list[Turn]:
+    """Return the messages of a line of `samples.jsonl`. A long episode loses its middle, and says how much."""
+    turns = [_turn(message) for message in _listed(sample.get("conversation")) if isinstance(message, dict)]
+    # From the end, since a prompt may hold replies of its own.
+    replies = [place for place, turn in enumerate(turns) if turn.speaker == "assistant"]
+    for place, reward in zip(reversed(replies), reversed(_listed(sample.get("turn_rewards"))), strict=False):
+        turns[place] = attrs.evolve(turns[place], reward=reward if _is_number(reward) else None)
+    if len(turns) > TURNS_SHOWN:
+        half = TURNS_SHOWN // 2
+        turns[half:-half] = [Turn(f"{len(turns) - 2 * half} messages left out")]
+    return turns
+
+
+def _turn(message: Mapping[str, Any]) -> Turn:
+    speaker = " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
+    calls = tuple(map(_call, _listed(message.get("tool_calls"))))
+    return Turn(speaker, str(message.get("content") or ""), str(message.get("reasoning_content") or ""), calls)
+
+
+def _call(call: Any) -> str:
+    match call:
+        case {"function": {"name": name, "arguments": dict(arguments)}}:
+            written = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items())
+            return f"{name}({', '.join(written)})"
+    return json.dumps(call, ensure_ascii=False)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
