@@ -19,7 +19,10 @@ from keelrl_train.user_code import load_callable
 Identity = dict[str, dict[str, str]]
 """A part of the run, to its `name` and `fingerprint`."""
 
-_CODE_KEY = re.compile(r"\.(function|factory)$|^(loss|advantage|callbacks|tools|environment_factory)\b")
+_CODE_KEY = re.compile(
+    r"\.(function|factory)$|^(loss|advantage|callbacks|tools|environment_factory)\b"
+    r"|^data\.(sampler|(train|eval)\.[^.]+\.reward(\.\d+)?)$"
+)
 
 
 def identity_of(inputs: Inputs) -> Identity:
