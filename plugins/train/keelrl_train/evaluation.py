@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from keelrl import ConfigError, Policy, PolicyConfig, discovery
+from keelrl import ConfigError, Policy, PolicyConfig, discovery, load_generator
 from keelrl.refit import RolloutGenerator
 from keelrl.schema import suggest
 from keelrl.toolkit.hf import Pretrained
@@ -147,7 +147,7 @@ def _exported(policy: Mapping[str, Any], final: str) -> dict[str, Any]:
     keys = {key: policy[key] for key in _KEPT_FOR_AN_EXPORT} | {"model_name": final}
     name = policy["generation"]["backend"]
     if name in policy and name in discovery.names("keelrl_generators"):  # The generator's own section.
-        generator, config = discovery.load_generator(name), PolicyConfig(final, **{name: policy[name]})
+        generator, config = load_generator(name), PolicyConfig(final, **{name: policy[name]})
         if issubclass(generator, RolloutGenerator) and generator.planned_ranks_per_replica(config) > 1:
             LOGGER.warning("The run's policy.%s is left out, since it needs several ranks.", name)
         else:
