@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -5,6 +7,7 @@ import keelrl
 from keelrl.testing import PolicyConformance, check_policy
 from keelrl.testing.oracle import Oracle
 from keelrl.toolkit.memory import Load
+from keelrl_dtensor.model import cpu_scans
 from keelrl_simulate import simulated_gpu
 from tests.dtensor.hybrids import HYBRIDS, LINEAR, RELATIVES
 
@@ -61,6 +64,28 @@ def test_the_simulated_gpu(backend, architecture, tiny, tmp_path, caplog):
     with simulated_gpu():
         PolicyConformance(backend, model, tmp_path).check_numbers()
     assert "falls back" not in caplog.text
+
+
+@pytest.mark.parametrize("tuning", ["0", "1"])
+@pytest.mark.parametrize(
+    ("architecture", "scans"),
+    [
+        ("qwen3_5_text", ["convolve", "delta_rule", "delta_rule_step"]),
+        ("nemotron_h", ["convolve", "state_space_step"]),
+        ("lfm2", ["convolve"]),
+    ],
+)
+def test_the_switch_turns_the_cpus_scans_off(backend, architecture, scans, tuning, tiny, monkeypatch, caplog):
+    monkeypatch.setenv("KEELRL_CPU_TUNING", tuning)
+    for name in scans:
+        monkeypatch.setattr(cpu_scans, name, Mock(wraps=getattr(cpu_scans, name)))
+    prompts = keelrl.BatchedDataDict.from_sequences([[*range(3, 23), last] for last in (50, 51)])
+    with backend.from_pretrained(tiny(architecture, **HYBRIDS[architecture])) as policy:
+        output = policy.generate(prompts, max_new_tokens=3, stop_token_ids=())
+        expected = Oracle(policy.config).logprobs(keelrl.BatchedDataDict.from_sequences(output["output_ids"].tolist()))
+    assert {getattr(cpu_scans, name).called for name in scans} == {tuning == "1"}
+    assert "falls back" not in caplog.text
+    torch.testing.assert_close(output["logprobs"][:, 21:], expected[:, 21:], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

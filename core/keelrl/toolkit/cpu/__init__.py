@@ -2,5 +2,6 @@
 
 from keelrl.toolkit.cpu.layers import is_plain_linear, tuned_linears
 from keelrl.toolkit.cpu.matmul import linear
+from keelrl.toolkit.cpu.tuning import tunes_for_cpu
 
-__all__ = ["is_plain_linear", "linear", "tuned_linears"]
+__all__ = ["is_plain_linear", "linear", "tuned_linears", "tunes_for_cpu"]

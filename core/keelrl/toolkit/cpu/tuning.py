@@ -18,6 +18,7 @@ _users = 0
 
 
 def tunes_for_cpu() -> bool:
+    """Say whether this process computes on a CPU, and `KEELRL_CPU_TUNING=0` has not turned the tricks off."""
     return not device.has_accelerator() and os.environ.get("KEELRL_CPU_TUNING") != "0"
 
 

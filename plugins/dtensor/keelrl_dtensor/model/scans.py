@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from keelrl import device
 from keelrl.toolkit.attention import Recurrence, Scan
+from keelrl.toolkit.cpu import tunes_for_cpu
 from keelrl_dtensor.compat import Kernels
 from keelrl_dtensor.model import cpu_scans
 
@@ -55,7 +55,7 @@ def _convolve(
     kept = weight.shape[1] - 1
     before = inputs.new_zeros(len(inputs), kept, inputs.shape[2]) if state is None else state.to(inputs.dtype)
     joined = torch.cat([before, inputs], 1)
-    if device.is_accelerator(inputs):
+    if not tunes_for_cpu():
         output = kernels.convolution(joined.mT, weight, bias, activation=activation).mT[:, kept:]
     else:
         output = cpu_scans.convolve(joined, weight, bias)
@@ -79,7 +79,7 @@ def _delta_rule(
     """Padding neither decays nor writes, so it leaves the state alone."""
     if (group := value.shape[2] // key.shape[2]) > 1:
         query, key = query.repeat_interleave(group, 2), key.repeat_interleave(group, 2)
-    if not device.is_accelerator(value):
+    if tunes_for_cpu():
         if state is not None and _is_decoding(value):
             return cpu_scans.delta_rule_step(state, query, key, value, log_decay, beta), state
         return cpu_scans.delta_rule(state, query, key, value, log_decay, beta)
@@ -112,7 +112,7 @@ def _state_space(
 ) -> tuple[Tensor, Tensor]:
     """Padding takes a step of 0, so it leaves the state alone."""
     if state is not None and _is_decoding(inputs):
-        if not device.is_accelerator(inputs):
+        if tunes_for_cpu():
             return cpu_scans.state_space_step(state, inputs, step, rate, write, read), state
         step, rate = step.mT.expand(inputs[:, 0].shape), rate[:, None, None].expand(state.shape[1:])
         none = rate.new_zeros(len(rate), 1).expand(state.shape[1:3])  # The fused kernel must be given these.
