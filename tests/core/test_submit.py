@@ -151,7 +151,7 @@ def test_two_replicas_on_ray_keep_their_episodes(tiny):
 
 
 def test_replicas_share_by_work_and_keep_their_episodes():
-    router, placed = Router(3), []
+    router, placed = Router(range(3)), []
     for first, new_tokens in enumerate([90, 30, 30, 30, 30, 30, 30]):
         request = Request(np.array([first, 1]), 0, new_tokens)
         placed.append((request, *router.place([request], placed)))

@@ -1,30 +1,24 @@
 """The driver's side of sampling, for a policy's own workers and for a separate generator's."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from keelrl.cluster import Cluster
 from keelrl.completions.batcher import checked_prompt
-from keelrl.completions.result import Completion, OnTokens
 from keelrl.config import GenerationConfig, PolicyConfig
 from keelrl.data import BatchedDataDict, GenerationOutputSpec
 from keelrl.errors import ConfigError
 from keelrl.interfaces import Batch
 from keelrl.toolkit.clusters.torchrun import TorchrunCluster
-from keelrl.toolkit.generation.pump import Pump, Turn
+from keelrl.toolkit.generation.pump import Pump
 from keelrl.toolkit.generation.requests import assemble, make_requests, pad_id, resolve_options, with_seeds
-from keelrl.toolkit.generation.routing import Router
+from keelrl.toolkit.generation.routing import CallRanks, Router
 from keelrl.toolkit.generation.sequence import Submission
 from keelrl.toolkit.hf.pretrained import Pretrained
 from keelrl.toolkit.packing import batching
-
-CallRanks = Callable[[Sequence[Mapping[str, Any]]], tuple[list[Any], int]]
-"""Takes keywords for each rank. Returns each one's answer or None, and the version of the weights that gave it."""
 
 _MOST_TOP_LOGPROBS = 20
 
@@ -60,9 +54,8 @@ class RequestMaker:
         if seed is not None:
             data["seeds"] = torch.tensor([seed])
         prompts, options = self.batch(data, greedy, overrides)
-        return Submission(
-            make_requests(prompts, options, self._pretrained.max_length)[0], options, greedy, top_logprobs
-        )
+        (request,) = make_requests(prompts, options, self._pretrained.max_length)
+        return Submission(request, options, greedy, top_logprobs)
 
 
 class GenerationDriver:
@@ -72,9 +65,9 @@ class GenerationDriver:
         self, pretrained: Pretrained, tokenizer: Any, cluster: Cluster, replica_of_rank: Sequence[int]
     ) -> None:
         self._pretrained, self._pad_id = pretrained, pad_id(tokenizer, pretrained)
-        self._replica_of_rank, self._lockstep = replica_of_rank, isinstance(cluster, TorchrunCluster)
-        self._router = Router(max(replica_of_rank) + 1)
-        self.pump = Pump(self._router)
+        self._router = Router(replica_of_rank)
+        self.pump = Pump(self._router, lockstep=isinstance(cluster, TorchrunCluster))
+        self.submit = self.pump.submit
 
     def generate(
         self, sample: CallRanks, prompts: BatchedDataDict[Any], options: GenerationConfig, greedy: bool, version: int
@@ -85,24 +78,10 @@ class GenerationDriver:
         shares = self._router.deal(requests)
         work = [{"requests": [requests[row] for row in rows], "options": options, "greedy": greedy} for rows in shares]
         by_row = {}
-        for replica, responses in enumerate(self._on_replicas(sample, work)[0]):
+        for replica, responses in enumerate(self._router.call(sample, work)[0]):
             for row, response in zip(shares[replica], responses, strict=True):
                 if response.refusal:
                     raise ConfigError(f"Row {row} cannot be sampled. {response.refusal}")
                 self._router.remember(requests[row].prompt, response.tokens, replica)
                 by_row[row] = response
         return assemble(requests, [by_row[row] for row in range(len(requests))], self._pad_id)
-
-    def submit(
-        self, turn: Turn, advance: CallRanks, submission: Submission, on_tokens: OnTokens | None
-    ) -> Future[Completion]:
-        """`advance` is kept only while requests are open, so that its owner can be collected afterwards."""
-        return self.pump.submit(turn, partial(self._on_replicas, advance), submission, on_tokens, self._lockstep)
-
-    def _on_replicas(self, call: CallRanks, work: Sequence[Mapping[str, Any]]) -> tuple[list[Any], int]:
-        answers, version = call([work[replica] for replica in self._replica_of_rank])
-        first: dict[int, Any] = {}
-        for replica, answer in zip(self._replica_of_rank, answers, strict=True):
-            if answer is not None:
-                first.setdefault(replica, answer)
-        return [first[replica] for replica in range(len(work))], version

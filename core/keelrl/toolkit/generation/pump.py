@@ -4,7 +4,7 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,11 +13,9 @@ import attrs
 
 from keelrl.completions.result import Completion, OnTokens, PendingCompletion
 from keelrl.errors import ConfigError, WorkerError
-from keelrl.toolkit.generation.routing import Router
+from keelrl.toolkit.generation.routing import CallRanks, Router
 from keelrl.toolkit.generation.sequence import Progress, Response, Submission
 
-CallReplicas = Callable[[Sequence[Mapping[str, Any]]], tuple[list[Any], int]]
-"""Takes keywords for each replica. Returns each one's answer, and the version of the weights that gave it."""
 Turn = Callable[[], AbstractContextManager[object]]
 """Waits until the workers may sample, and keeps their weights as they are meanwhile."""
 
@@ -37,11 +35,12 @@ class _Open:
 class Pump:
     """Between two calls the workers are free, so training and refits pause it by holding what `turn` waits for."""
 
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, lockstep: bool) -> None:
+        """With `lockstep`, every rank is a driver, and a thread's timing would part them. `submit` then waits."""
+        self._router, self._lockstep = router, lockstep
         self._mutex = threading.Lock()
         self._open: dict[int, _Open] = {}
-        self._failed: list[int] = []
+        self._given_up: list[int] = []
         """Numbers that the workers may still be running."""
         self._numbers = itertools.count()
         self._thread: threading.Thread | None = None
@@ -49,18 +48,18 @@ class Pump:
         self._steps, self._overhead = 1, 0.0
 
     def submit(
-        self, turn: Turn, advance: CallReplicas, submission: Submission, on_tokens: OnTokens | None, lockstep: bool
+        self, turn: Turn, advance: CallRanks, submission: Submission, on_tokens: OnTokens | None
     ) -> Future[Completion]:
-        """With `lockstep`, every rank is a driver, and a thread's timing would part them. The caller then waits."""
+        """`advance` is kept only while requests are open, so that its owner can be collected afterwards."""
         entry = _Open(submission, PendingCompletion(on_tokens))
         with self._mutex:
             self._open[next(self._numbers)] = entry
-            if self._thread is None and not lockstep:
+            if self._thread is None and not self._lockstep:
                 self._thread = threading.Thread(
                     target=self._serve, args=[turn, advance], name="keelrl-pump", daemon=True
                 )
                 self._thread.start()
-        while lockstep and self._open:
+        while self._lockstep and self._open:
             self._steps = _MOST_STEPS
             self._call(turn, advance)
         return entry.pending.future
@@ -78,7 +77,7 @@ class Pump:
         if thread is not None and thread is not threading.current_thread():
             thread.join(_CLOSE_SECONDS)
 
-    def _serve(self, turn: Turn, advance: CallReplicas) -> None:
+    def _serve(self, turn: Turn, advance: CallRanks) -> None:
         while True:
             self._call(turn, advance)
             with self._mutex:
@@ -87,7 +86,7 @@ class Pump:
                     return
             time.sleep(0)  # Locks are not fair: let whoever waits for this one take it.
 
-    def _call(self, turn: Turn, advance: CallReplicas) -> None:
+    def _call(self, turn: Turn, advance: CallRanks) -> None:
         with self._mutex:
             entries = dict(self._open)
         try:
@@ -95,10 +94,9 @@ class Pump:
                 raise WorkerError("The workers were shut down while this request was open.")
             with turn():
                 work, started = self._work(entries), time.perf_counter()
-                answers, version = advance(work)
-                self._failed.clear()
+                answers, version = self._router.call(advance, work)
+                self._given_up.clear()
                 self._pace(answers, time.perf_counter() - started)
-                self._router.follow(version)
                 news = {number: each for answer in answers for number, each in answer.responses.items()}
                 for number, response in news.items():
                     if response.finished and (entry := entries[number]).replica is not None:
@@ -107,24 +105,19 @@ class Pump:
             for number, response in news.items():
                 self._deliver(number, response, version)
         except BaseException as error:
-            self._failed += entries
             for number in entries:
-                if failed := self._take(number):
-                    failed.pending.close(error)
+                self._give_up(number, error)
 
     def _work(self, entries: dict[int, _Open]) -> list[dict[str, Any]]:
-        cancelled = [number for number, entry in entries.items() if entry.pending.future.done() or entry.lost]
-        for number in cancelled:
-            self._take(number)
-            ended = entries.pop(number)
-            ended.pending.close(ended.lost)
+        for number in [number for number, entry in entries.items() if entry.pending.future.done() or entry.lost]:
+            self._give_up(number, entries.pop(number).lost)
         arrived: list[dict[int, Submission]] = [{} for _ in range(self._router.replicas)]
         new = {number: entry for number, entry in entries.items() if entry.replica is None}
         running = ((each.submission.request, each.replica) for each in entries.values() if each.replica is not None)
         replicas = self._router.place([entry.submission.request for entry in new.values()], running)
         for (number, entry), replica in zip(new.items(), replicas, strict=True):
             entry.replica, arrived[replica][number] = replica, entry.submission
-        return [{"arrived": each, "cancelled": cancelled + self._failed, "steps": self._steps} for each in arrived]
+        return [{"arrived": each, "cancelled": list(self._given_up), "steps": self._steps} for each in arrived]
 
     def _pace(self, answers: list[Progress], seconds: float) -> None:
         """Ask for as few steps as make a call's own cost small. One slow start must not count, so it takes two."""
@@ -150,6 +143,11 @@ class Pump:
             weights_versions=[version] * len(response.tokens),
         )
         pending.add(piece, last=response.finished)
+
+    def _give_up(self, number: int, error: BaseException | None) -> None:
+        if entry := self._take(number):
+            self._given_up.append(number)
+            entry.pending.close(error)
 
     def _take(self, number: int) -> _Open | None:
         with self._mutex:

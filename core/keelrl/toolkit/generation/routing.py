@@ -1,7 +1,8 @@
 """Which replica takes a request: the one that holds its earlier turns, or else the one with the least work."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +11,29 @@ from keelrl.toolkit.generation.prefixes import PrefixIndex
 from keelrl.toolkit.generation.sequence import Request
 from keelrl.toolkit.packing.planner import Limits, Row, plan
 
+CallRanks = Callable[[Sequence[Mapping[str, Any]]], tuple[list[Any], int]]
+"""Takes keywords for each rank. Returns each one's answer or None, and the version of the weights that gave it."""
+
 _REMEMBERED_BYTES = 1 << 28
 
 
 class Router:
     """Remembers where rows were finished, for as long as the weights stay the same."""
 
-    def __init__(self, replicas: int) -> None:
-        self.replicas = replicas
+    def __init__(self, replica_of_rank: Sequence[int]) -> None:
+        self._replica_of_rank, self.replicas = replica_of_rank, max(replica_of_rank) + 1
         self._version: int | None = None
         self._forget()
+
+    def call(self, ranks: CallRanks, work: Sequence[Mapping[str, Any]]) -> tuple[list[Any], int]:
+        """Give each replica its keywords. Return each one's answer, and the version of the weights."""
+        answers, version = ranks([work[replica] for replica in self._replica_of_rank])
+        self.follow(version)
+        first: dict[int, Any] = {}
+        for replica, answer in zip(self._replica_of_rank, answers, strict=True):
+            if answer is not None:
+                first.setdefault(replica, answer)
+        return [first[replica] for replica in range(self.replicas)], version
 
     def follow(self, version: int) -> None:
         if version != self._version:
