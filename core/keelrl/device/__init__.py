@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Sequence
 from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -14,12 +15,14 @@ from keelrl.compat import moved_names
 from keelrl.device.accelerator import Accelerator, Cuda, Memory
 from keelrl.errors import ConfigError
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 __all__ = [
     "Accelerator",
     "Memory",
     "collective_backend",
     "compute_dtype",
-    "current_accelerator",
     "decode_steps_between_syncs",
     "default_device",
     "default_micro_batch_tokens",
@@ -151,6 +154,11 @@ def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Return uninitialised host memory for data that travels to and from the device, pinned if that is CUDA."""
     accelerator = current_accelerator()
     return accelerator.empty_on_host(shape, dtype) if accelerator else torch.empty(shape, dtype=dtype)
+
+
+def upload(values: "NDArray[Any]", where: torch.device) -> torch.Tensor:
+    """Copy to the device without waiting for the work that is queued there."""
+    return torch.from_numpy(values).to(where, non_blocking=True)
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from keelrl.device import is_accelerator
+from keelrl.device import is_accelerator, upload
 from keelrl.toolkit.attention.options import AttentionOptions, Reach
 from keelrl.toolkit.attention.varlen import copy_rows
 from keelrl.toolkit.packing.pack import Branch, Pack
@@ -28,16 +28,16 @@ class PaddedBatches:
     def __init__(self, pack: Pack, device: torch.device, branches: Sequence[Branch]) -> None:
         alike = defaultdict(list)
         for branch in branches:
-            first = _first_query(branch)
-            alike[first == 0, _size_class(len(branch.path) - first), _size_class(len(branch.path))].append(branch)
+            first, length = _first_query(branch), len(branch.path)
+            alike[first == 0, size_class(length - first, 32), size_class(length, 32)].append(branch)
         self._buckets = [_Bucket(each, device) for each in alike.values()]
 
         query_index = np.concatenate([bucket.query_index.ravel() for bucket in self._buckets])
         key_index = np.concatenate([bucket.key_index.ravel() for bucket in self._buckets])
         own = np.flatnonzero(np.concatenate([bucket.is_own.ravel() for bucket in self._buckets]))
-        self._query_index = torch.from_numpy(query_index).to(device, non_blocking=True)
-        self._key_index = torch.from_numpy(key_index + pack.prefix_length).to(device, non_blocking=True)
-        self._output_index = torch.from_numpy(own[np.argsort(query_index[own])]).to(device, non_blocking=True)
+        self._query_index = upload(query_index, device)
+        self._key_index = upload(key_index + pack.prefix_length, device)
+        self._output_index = upload(own[np.argsort(query_index[own])], device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         query_counts = [bucket.query_index.size for bucket in self._buckets]
@@ -55,8 +55,9 @@ def _first_query(branch: Branch) -> int:
     return 0 if has_every_query and 4 * branch.shared < len(branch.path) else branch.shared
 
 
-def _size_class(length: int) -> int:
-    return math.ceil(math.log(max(length, 32), 1.5))
+def size_class(length: int, least: int = 1) -> int:
+    """Lengths of one class are close enough to be padded to each other, as are all up to `least`."""
+    return math.ceil(math.log(max(length, least), 1.5))
 
 
 def _padded(rows: Sequence[Row]) -> Row:
@@ -75,7 +76,7 @@ class _Bucket:
         self.is_own = (positions >= [[branch.shared] for branch in branches]) & (positions < lengths[:, None])
         self._whole_rows = not firsts.any()
         self._positions = np.minimum(positions, lengths[:, None] - 1)
-        self._positions_on_device = torch.from_numpy(self._positions).to(device, non_blocking=True)
+        self._positions_on_device = upload(self._positions, device)
         self._masks: dict[tuple[Reach, int, int, torch.dtype], Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -1,6 +1,5 @@
 """Recurrent and convolutional layers over a pack: a branch starts from the state that its parent ended in."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
@@ -11,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from keelrl.device import upload
+from keelrl.toolkit.attention.padded import size_class
 from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.packing.planner import Row
 
@@ -47,7 +48,7 @@ class Recurrence(Protocol):
 class Run(NamedTuple):
     """Tokens that follow one another in a row. They begin the row, unless they start from one of these states."""
 
-    tokens: Row
+    tokens: Row = np.zeros(0, np.int64)
     after: int | None = None
     """An earlier run."""
     given: int | None = None
@@ -62,7 +63,8 @@ class ScanPlan:
         alike = defaultdict(list)
         for index, run in enumerate(runs):
             levels.append(0 if run.after is None else levels[run.after] + 1)
-            alike[levels[-1], run.given is None, _size_class(len(run.tokens))].append(index)
+            size = 0 if len(run.tokens) == 1 else size_class(len(run.tokens), _SHORTEST_NODE)
+            alike[levels[-1], run.given is None, size].append(index)
 
         self.places = [(0, 0)] * len(runs)
         """For each run, its level and its row among the last states of that level."""
@@ -82,7 +84,7 @@ class ScanPlan:
         output_index[gathered] = np.arange(len(gathered))
         self._sizes = [batch.tokens.size for batch in batches]
         self._in_order = np.array_equal(gathered, np.arange(token_count))
-        self._input_index, self._output_index = _upload(gathered, device), _upload(output_index[:-1], device)
+        self._input_index, self._output_index = upload(gathered, device), upload(output_index[:-1], device)
 
     def __call__(self, scan: Scan, given: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """Return each token's output, and the last states of each level."""
@@ -111,8 +113,8 @@ class _Batch:
         self.tokens = np.full((len(runs), max(map(len, runs))), padding)
         for row, run in zip(self.tokens, runs, strict=True):
             row[: len(run)] = run
-        self.lengths = _upload(np.array([len(run) for run in runs]), device)
-        self.starts = None if None in starts else _upload(np.array(starts), device)
+        self.lengths = upload(np.array([len(run) for run in runs]), device)
+        self.starts = None if None in starts else upload(np.array(starts), device)
 
 
 def runs_of(pack: Pack) -> list[Run]:
@@ -125,27 +127,18 @@ def runs_of(pack: Pack) -> list[Run]:
             parent_of.setdefault(parent + 1, parent)
     children = Counter(parent_of.values())
 
-    nothing: Row = np.zeros(0, np.int64)
     # By a node's last token: the nearest state that is kept, and the tokens since then.
-    leading_to: dict[int | None, Run] = {None: Run(nothing), -1: Run(nothing, given=0)}
+    leading_to: dict[int | None, Run] = {None: Run(), -1: Run(given=0)}
     runs: list[Run] = []
     for first, end in pairwise([*sorted(parent_of), len(pack)]):
         lead = leading_to[parent_of[first]]
         run = leading_to[end - 1] = lead._replace(tokens=np.concatenate([lead.tokens, np.arange(first, end)]))
         forks = children[end - 1]
         if forks == 0 or (forks > 1 and len(run.tokens) >= _SHORTEST_NODE):
-            leading_to[end - 1] = Run(nothing, after=len(runs))
+            leading_to[end - 1] = Run(after=len(runs))
             runs.append(run)
     return runs
 
 
-def _size_class(length: int) -> int:
-    return 0 if length == 1 else math.ceil(math.log(max(length, _SHORTEST_NODE), 1.5))
-
-
 def _joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _upload(indices: Row, device: torch.device) -> Tensor:
-    return torch.from_numpy(indices).to(device, non_blocking=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention.varlen import varlen_attn
 
-from keelrl.device import is_accelerator
+from keelrl.device import is_accelerator, upload
 from keelrl.toolkit.packing.pack import Branch, Pack
 
 LOGGER = logging.getLogger(__name__)
@@ -49,11 +49,8 @@ class VarlenBatch:
         keys = [len(branch.path) for branch in branches]
         queries = [len(branch.path) - branch.shared for branch in branches]
         paths = np.concatenate([branch.path for branch in branches])
-        self._key_index = torch.from_numpy(paths + pack.prefix_length).to(device, non_blocking=True)
-        self._starts = [
-            torch.tensor([0, *np.cumsum(each)], dtype=torch.int32).to(device, non_blocking=True)
-            for each in (queries, keys)
-        ]
+        self._key_index = upload(paths + pack.prefix_length, device)
+        self._starts = [upload(np.cumsum([0, *each], dtype=np.int32), device) for each in (queries, keys)]
         self._longest = max(queries), max(keys)
 
     def attend(

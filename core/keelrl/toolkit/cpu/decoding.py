@@ -13,9 +13,10 @@ from keelrl.toolkit.packing.planner import Row
 
 
 class InPlaceAttention:
-    """Query `i` sees the next `counts[i]` of `key_rows`, which index a float32 table of `table_rows` keys."""
+    """Query `rows[i]` sees the next `counts[i]` of `key_rows`, which index a float32 table of `table_rows` keys."""
 
-    def __init__(self, counts: Row, key_rows: Row, table_rows: int) -> None:
+    def __init__(self, rows: Row, counts: Row, key_rows: Row, table_rows: int) -> None:
+        self.rows, self._query_rows = rows, torch.from_numpy(rows)
         self._key_rows, lengths = torch.from_numpy(key_rows), torch.from_numpy(counts)
         self._starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
         self._query_of = torch.repeat_interleave(lengths)
@@ -29,7 +30,8 @@ class InPlaceAttention:
             )
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """Return each query's output, and the log of its softmax's denominator."""
+        """Return each query's output, and the log of its softmax's denominator. The tables have 4 dimensions."""
+        queries, keys, values = queries.index_select(0, self._query_rows), keys.flatten(0, 2), values.flatten(0, 2)
         scores = torch.sparse.sampled_addmm(self._pattern, queries, keys.T, beta=0.0, alpha=scale).values()
         top = torch.segment_reduce(scores, "max", offsets=self._starts, unsafe=True)
         weights = scores.sub_(top.index_select(0, self._query_of)).exp_()

@@ -2,8 +2,8 @@
 
 from keelrl.compat import moved_names
 from keelrl.toolkit.generation.decoding import Decoder, TreeDecoder
-from keelrl.toolkit.generation.sequence import Progress, Request, Response, SequenceState, StopRule, Submission
+from keelrl.toolkit.generation.sequence import Progress, Request, Response, SequenceState, Submission
 
-__all__ = ["Decoder", "Progress", "Request", "Response", "SequenceState", "StopRule", "Submission", "TreeDecoder"]
+__all__ = ["Decoder", "Progress", "Request", "Response", "SequenceState", "Submission", "TreeDecoder"]
 
 __getattr__ = moved_names(__name__)

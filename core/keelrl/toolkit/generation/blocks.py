@@ -24,7 +24,7 @@ class BlockManager:
     """
 
     def __init__(self, page_size: int, capacity: int, share_prefixes: bool = True) -> None:
-        self.page_size, self.capacity, self._share_prefixes = page_size, capacity, share_prefixes
+        self.page_size, self.capacity, self.share_prefixes = page_size, capacity, share_prefixes
         self.touched = 0
         """No page from this number on has ever been given out."""
         self._free: list[int] = []
@@ -44,7 +44,7 @@ class BlockManager:
 
     def attach(self, sequence: SequenceState, most_cached: int, tokens: int, spare: int) -> bool:
         """Give a sequence its longest cached prefix and room for `tokens`, if `spare` pages are still left then."""
-        key, cached = self._match(sequence.ids(), most_cached)
+        key, cached = self.match(sequence.ids(), most_cached)
         whole, rest = divmod(cached, self.page_size)
         held = self._prefixes[key].pages[: self.pages_for(cached)] if cached else []
         new = self.pages_for(tokens) - whole
@@ -61,9 +61,6 @@ class BlockManager:
             self._copy(held[whole], sequence.pages[whole], rest)
         return True
 
-    def cached_length(self, ids: Row, most: int) -> int:
-        return self._match(ids, most)[1]
-
     def grow(self, sequence: SequenceState, tokens: int) -> bool:
         """Make room for `tokens` in all, or say that there is none."""
         missing = self.pages_for(tokens) - len(sequence.pages)
@@ -74,7 +71,7 @@ class BlockManager:
 
     def publish(self, sequence: SequenceState) -> None:
         """Keep what a sequence has computed, or will have by the end of this step, for others that begin like it."""
-        if not self._share_prefixes or not sequence.computed:
+        if not self.share_prefixes or not sequence.computed:
             return
         key = sequence.ids()[: sequence.computed + 1].tobytes()
         if key not in self._prefixes or self._prefixes[key].length <= sequence.computed:
@@ -105,7 +102,8 @@ class BlockManager:
         for key in [key for key in self._prefixes if key not in self._by_whole_row]:
             self._forget(key)
 
-    def _match(self, ids: Row, most: int) -> tuple[bytes, int]:
+    def match(self, ids: Row, most: int) -> tuple[bytes, int]:
+        """Return the cached prefix that serves most of these tokens, and how many, up to `most`."""
         best = b"", 0
         for key in filter(None, [*self._by_any_part.neighbours(ids), self._by_whole_row.continued_by(ids)]):
             length = min(shared_tokens(key, ids), self._prefixes[key].length, most)

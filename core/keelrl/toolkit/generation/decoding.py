@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from keelrl.config import GenerationConfig
-from keelrl.toolkit.generation.blocks import BlockManager
-from keelrl.toolkit.generation.kv_cache import NextLogits, PagedCache, measure, page_size_for
+from keelrl.toolkit.generation.kv_cache import NextLogits, PagedCache, measure
 from keelrl.toolkit.generation.scheduler import Step
 from keelrl.toolkit.generation.sequence import Request, SequenceState, Submission
-from keelrl.toolkit.generation.state_cache import StateCache
 from keelrl.toolkit.packing.planner import Limits, Row
 
-_UNBOUNDED = 1 << 40
+_UNBOUNDED = 1 << 60
 
 
 class Decoder(Protocol):
@@ -53,11 +51,9 @@ class TreeDecoder:
 
     def start(self, prompts: Sequence[Row]) -> Tensor:
         shapes, options = measure(self.next_logits, self.device), GenerationConfig(batch_size=len(prompts))
-        blocks = BlockManager(page_size_for(shapes.layers), _UNBOUNDED)
-        states = StateCache(shapes.states, _UNBOUNDED, self.device) if shapes.states else None
-        self._cache = PagedCache(shapes.layers, blocks, self.device, states=states)
+        self._cache = PagedCache(shapes, self.device, _UNBOUNDED, self.limits.share_prefixes, least=int)
         self._rows = [SequenceState(Submission(Request(prompt, 0, _UNBOUNDED), options), None) for prompt in prompts]
-        scheduler = self._cache.scheduler(deque(self._rows), self.limits.share_prefixes)
+        scheduler = self._cache.scheduler(deque(self._rows))
         logits: dict[SequenceState, Tensor] = {}
         while len(logits) < len(prompts):
             step = scheduler.schedule(self.limits.tokens)

@@ -3,20 +3,18 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from keelrl import device
 from keelrl.config import GenerationConfig
-from keelrl.toolkit.generation.blocks import BlockManager
 from keelrl.toolkit.generation.decoding import Decoder, TreeDecoder
 from keelrl.toolkit.generation.graphs import DecodingGraphs
-from keelrl.toolkit.generation.kv_cache import CacheShapes, NextLogits, PagedCache, measure, page_size_for
+from keelrl.toolkit.generation.kv_cache import CacheShapes, NextLogits, PagedCache, measure
 from keelrl.toolkit.generation.runners import BatchRunner, PagedRunner
 from keelrl.toolkit.generation.sequence import Decode, Progress, Request, Response, SequenceState, Submission
-from keelrl.toolkit.generation.state_cache import StateCache
 
 
 class Engine:
@@ -37,7 +35,6 @@ class Engine:
         self._shapes: CacheShapes | None = None
         self._budget = 0
         self._batch: list[SequenceState] = []
-        self._set_aside: list[SequenceState] = []
 
     def measure_layers(self, next_logits: NextLogits, where: torch.device) -> None:
         """See what the model caches, and check the fused kernel. The first request does, unless a backend has."""
@@ -52,21 +49,11 @@ class Engine:
             self.runner = BatchRunner(self._waiting, self._budget)
             return
         shapes = self._shapes = self._shapes or measure(decoder.next_logits, decoder.device)
-        page_size = -least_of_all_ranks(-page_size_for(shapes.layers))
-        page_bytes = -least_of_all_ranks(-page_size * sum(shape.bytes_per_token for shape in shapes.layers))
         self._budget = least_of_all_ranks(budget())
-        for_pages, states = self._budget, None
-        if shapes.states:  # A hybrid model's states get up to half of the budget.
-            slot_bytes = -least_of_all_ranks(-shapes.bytes_per_state)
-            states = StateCache(shapes.states, self._budget // 2 // slot_bytes, decoder.device, slot_bytes)
-            for_pages -= states.slots.capacity * slot_bytes
-        blocks = BlockManager(page_size, for_pages // max(page_bytes, 1), decoder.limits.share_prefixes)
-        cache = PagedCache(shapes.layers, blocks, decoder.device, page_bytes, states)
-        if graphs := self._graphs:
-            graphs.forget()
-        self.runner = PagedRunner(
-            cache, self._waiting, decoder.limits.share_prefixes, graphs if decoder.capturable else None
-        )
+        cache = PagedCache(shapes, decoder.device, self._budget, decoder.limits.share_prefixes, least_of_all_ranks)
+        if self._graphs is not None:
+            self._graphs.forget()
+        self.runner = PagedRunner(cache, self._waiting, self._graphs if decoder.capturable else None)
 
     def drop_cache(self) -> None:
         """Free the cache, with every prefix in it. Open requests are recomputed when they go on."""
@@ -85,10 +72,7 @@ class Engine:
         self._batch = [self._accept(decoder, submission) for submission in submissions]
         self.runner.suspend()
         if self._batch:
-            self._set_aside = list(self._waiting)
-            self._waiting.clear()
-            if not any(sequence.news.refusal for sequence in self._batch):
-                self._waiting += (sequence for sequence in self._batch if not sequence.finished)
+            self._queue([] if any(sequence.news.refusal for sequence in self._batch) else self._batch)
 
     def run_batch(self, decoder: Decoder, steps: float) -> list[Response]:
         """Run about `steps` passes. Return the responses once all have finished or one is refused, and else none."""
@@ -106,15 +90,16 @@ class Engine:
         for number, submission in arrived.items():
             self._open[number] = self._accept(decoder, submission)
             self._waiting.append(self._open[number])
-        self._cancel(cancelled)
+        for number in self._open.keys() & cancelled:
+            self._open.pop(number).news.finished = True
+        self._queue(self._waiting)
         started = time.perf_counter()
         taken = self._run(decoder, steps, arrivals=bool(arrived))
         return Progress.of(self._open, taken, time.perf_counter() - started)
 
-    def _cancel(self, numbers: Collection[int]) -> None:
-        for number in self._open.keys() & numbers:
-            self._open.pop(number).news.finished = True
-        going = [sequence for sequence in self._waiting if not sequence.finished]
+    def _queue(self, sequences: Iterable[SequenceState]) -> None:
+        """Let only these wait, less those that have finished. The runner holds the same queue."""
+        going = [sequence for sequence in sequences if not sequence.finished]
         self._waiting.clear()
         self._waiting += going
 
@@ -123,9 +108,8 @@ class Engine:
         if self._batch:
             for sequence in self._batch:
                 sequence.news.finished = True
-            self._waiting.clear()
-            self._waiting += self._set_aside
-        self._batch, self._set_aside = [], []
+            self._batch = []
+            self._queue(self._open.values())
 
     def _accept(self, decoder: Decoder, submission: Submission) -> SequenceState:
         assert self.runner is not None

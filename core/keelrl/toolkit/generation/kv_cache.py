@@ -1,7 +1,7 @@
 """The tensors of the paged cache, and the attention that fills and reads them."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 
 import attrs
@@ -9,22 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keelrl import device
-from keelrl.toolkit.attention.recurrence import Scan
+from keelrl.device import is_accelerator, upload
+from keelrl.toolkit.attention.recurrence import Recurrence, Scan
 from keelrl.toolkit.attention.tree import Attention, AttentionOptions
 from keelrl.toolkit.generation import fused_route
 from keelrl.toolkit.generation.blocks import BlockManager
 from keelrl.toolkit.generation.plain_route import PlainRoute
-from keelrl.toolkit.generation.sampling import upload
 from keelrl.toolkit.generation.scheduler import Scheduler, Step
 from keelrl.toolkit.generation.sequence import SequenceState
-from keelrl.toolkit.generation.state_cache import StateCache, StepScans
+from keelrl.toolkit.generation.state_cache import StateCache
 from keelrl.toolkit.generation.state_slots import HybridScheduler
 
 NextLogits = Callable[[Tensor, Tensor, Attention, Tensor], Tensor]
 """Maps `tokens [T]`, `positions [T]`, their attention, and indices `[R]` into them, to whole logits `[R, V]`."""
 
-SMALL_PAGE = 16
+_SMALL_PAGE = 16
 _CLEARED_AT_ONCE = 16
 
 
@@ -52,10 +51,6 @@ class CacheShapes:
     states: dict[Hashable, Tensor] = attrs.field(factory=dict)
     """One row's state of each scan of a hybrid model, on the meta device."""
 
-    @property
-    def bytes_per_state(self) -> int:
-        return sum(state.nbytes for state in self.states.values())
-
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, /) -> Tensor:
         fused = fused_route.can_fuse(query, key, value, options)
         self.layers.append(LayerShape(key.shape[1], (key.shape[2], value.shape[2]), value.dtype, fused))
@@ -74,33 +69,37 @@ def measure(next_logits: NextLogits, where: torch.device) -> CacheShapes:
     return shapes
 
 
-def page_size_for(shapes: Sequence[LayerShape]) -> int:
-    return fused_route.PAGE_SIZE if any(shape.fused for shape in shapes) else SMALL_PAGE
-
-
 class PagedCache:
     """For each layer, keys and values as `[pages, H_kv, page, D]`. It starts with no pages."""
 
     def __init__(
-        self,
-        shapes: Sequence[LayerShape],
-        blocks: BlockManager,
-        where: torch.device,
-        page_bytes: int = 0,
-        states: StateCache | None = None,
+        self, shapes: CacheShapes, where: torch.device, budget: int, share_prefixes: bool, least: Callable[[int], int]
     ) -> None:
-        self.shapes, self.blocks, self.page_size, self.device = shapes, blocks, blocks.page_size, where
-        self.page_bytes = page_bytes
-        """On the rank where a page is largest."""
-        self.states = states
-        """A hybrid model's recurrent states."""
+        """`least` gives the least of all ranks' numbers. They hold as many pages as fit where a page is largest."""
+        self.shapes, self.device = shapes.layers, where
+        self.page_size = -least(-(fused_route.PAGE_SIZE if any(each.fused for each in self.shapes) else _SMALL_PAGE))
+        self._page_bytes = -least(-self.page_size * sum(shape.bytes_per_token for shape in self.shapes))
+        self.states: StateCache | None = None
+        if shapes.states:  # A hybrid model's recurrent states get up to half of the budget.
+            self._slot_bytes = -least(-sum(state.nbytes for state in shapes.states.values()))
+            self.states = StateCache(shapes.states, budget // 2 // self._slot_bytes, where)
+            budget -= self.states.slots.capacity * self._slot_bytes
+        self.blocks = BlockManager(self.page_size, budget // max(self._page_bytes, 1), share_prefixes)
         self.pages = self._cleared = 0
-        self.layers = [[self._allocate(shape, width) for width in shape.widths] for shape in shapes]
+        self.layers = [[self._allocate(shape, width) for width in shape.widths] for shape in self.shapes]
 
-    def scheduler(self, waiting: deque[SequenceState], share_prefixes: bool) -> Scheduler:
+    def scheduler(self, waiting: deque[SequenceState]) -> Scheduler:
         if self.states is None:
-            return Scheduler(self.blocks, waiting, share_prefixes)
-        return HybridScheduler(self.blocks, waiting, share_prefixes, self.states.slots)
+            return Scheduler(self.blocks, waiting)
+        return HybridScheduler(self.blocks, waiting, self.states.slots)
+
+    def bytes_needed(self, sequence: SequenceState) -> int | None:
+        """Return the budget that a sequence needs by itself, if this one is too small."""
+        pages = self.blocks.pages_for(sequence.most_computed)
+        if self.states is None:
+            return pages * self._page_bytes if pages > self.blocks.capacity else None
+        fits = pages <= self.blocks.capacity and self.states.slots.capacity
+        return None if fits else 2 * max(pages * self._page_bytes, self._slot_bytes)
 
     def forward(self, next_logits: NextLogits, step: Step, tokens: Tensor | None = None) -> Tensor:
         """Run a step, and return the logits of each sequence that it samples. `tokens` may be on the device already."""
@@ -135,7 +134,7 @@ class PagedCache:
     def _clear_up_to(self, pages: int) -> None:
         """Zero pages before their first use, since a masked NaN would still spoil a sum."""
         if pages > self._cleared:
-            end = self.pages if device.is_accelerator(self.device) else min(pages + _CLEARED_AT_ONCE, self.pages)
+            end = self.pages if is_accelerator(self.device) else min(pages + _CLEARED_AT_ONCE, self.pages)
             for layer in self.layers:
                 for held in layer:
                     held[self._cleared : end].zero_()
@@ -186,6 +185,6 @@ class PagedAttention:
         return self._scans.recur(scan)
 
     @cached_property
-    def _scans(self) -> StepScans:
+    def _scans(self) -> Recurrence:
         assert self._cache.states is not None
-        return StepScans(self._cache.states, self.step, self._cache.device)
+        return self._cache.states.recurrence(self.step)

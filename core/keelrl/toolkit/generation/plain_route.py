@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from keelrl import device
+from keelrl.device import has_accelerator, upload
+from keelrl.toolkit.attention.padded import size_class
 from keelrl.toolkit.attention.tree import AttentionOptions, Reach
 from keelrl.toolkit.cpu.attention import can_attend_by_node, flash_attention
 from keelrl.toolkit.cpu.decoding import InPlaceAttention
 from keelrl.toolkit.cpu.tuning import tunes_for_cpu
-from keelrl.toolkit.generation.sampling import upload
 from keelrl.toolkit.generation.scheduler import Chunk
 from keelrl.toolkit.generation.segments import Segment, first_visible, segments_of
 from keelrl.toolkit.packing.planner import Row
@@ -34,13 +34,13 @@ class PlainRoute:
     def __init__(self, chunks: Sequence[Chunk], heads: int, keys: Tensor, options: AttentionOptions) -> None:
         kv_heads, page_size, width = keys.shape[1:]
         segments = segments_of(chunks, options.reach, page_size)
-        self._readers: list[_Gathered | _InPlace] = []
+        self._readers: list[_Gathered | InPlaceAttention] = []
         if tunes_for_cpu() and keys.dtype == torch.float32 and not options.softcap:
             if lone := [each for each in segments if each.queries == 1 and each.causal]:
-                self._readers.append(_InPlace(lone, heads, keys, options.reach))
+                self._readers.append(_in_place(lone, heads, keys, options.reach))
             segments = [each for each in segments if each.queries > 1 or not each.causal]
         for batch in _batches(segments, _workspace() // (kv_heads * page_size * width)):
-            self._readers.append(_Gathered(batch, heads, keys, options.reach))
+            self._readers.append(_Gathered(batch, heads, keys, options))
 
         # For each head of each token, where its parts are among all the readers' outputs.
         rows = np.concatenate([reader.rows for reader in self._readers])
@@ -54,7 +54,7 @@ class PlainRoute:
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         queries, scale = query.flatten(0, 1), options.scale or query.shape[-1] ** -0.5
-        results = [reader(queries, keys, values, scale, options.softcap) for reader in self._readers]
+        results = [reader(queries, keys, values, scale) for reader in self._readers]
         outputs, log_sums = (torch.cat(parts) for parts in zip(*results, strict=True))
         shares = log_sums.take(self._shares).add_(self._absent)
         if options.sinks is not None:
@@ -66,14 +66,14 @@ class PlainRoute:
 
 def _workspace() -> int:
     """Return how many keys' numbers, or scores, may exist at once. On a CPU they should stay in its cache."""
-    return 1 << 26 if device.has_accelerator() else 1 << 21
+    return 1 << 26 if has_accelerator() else 1 << 21
 
 
 def _batches(segments: list[Segment], most_pages: int) -> list[list[Segment]]:
     """Put segments of like size together, so that little is padding."""
     batches: list[list[Segment]] = []
     queries = pages = pairs = 0
-    for segment in sorted(segments, key=lambda each: (each.causal, _size_class(each.queries), len(each.pages))):
+    for segment in sorted(segments, key=lambda each: (each.causal, size_class(each.queries), len(each.pages))):
         own_queries, own_pages = segment.queries, len(segment.pages)
         queries, pages, pairs = max(queries, own_queries), max(pages, own_pages), pairs + own_queries * own_pages
         count = len(batches[-1]) + 1 if batches and batches[-1][0].causal == segment.causal else math.inf
@@ -82,10 +82,6 @@ def _batches(segments: list[Segment], most_pages: int) -> list[list[Segment]]:
             queries, pages, pairs = own_queries, own_pages, own_queries * own_pages
         batches[-1].append(segment)
     return batches
-
-
-def _size_class(count: int) -> int:
-    return math.ceil(math.log(max(count, 1), 1.5))
 
 
 def _padded(rows: Sequence[Sequence[int]]) -> tuple[Row, NDArray[np.bool_]]:
@@ -99,7 +95,7 @@ def _padded(rows: Sequence[Sequence[int]]) -> tuple[Row, NDArray[np.bool_]]:
 class _Gathered:
     """Copies its segments' pages into one padded batch. The heads that share a key head count as more queries."""
 
-    def __init__(self, segments: list[Segment], heads: int, keys: Tensor, reach: Reach) -> None:
+    def __init__(self, segments: list[Segment], heads: int, keys: Tensor, options: AttentionOptions) -> None:
         kv_heads, page_size = keys.shape[1:3]
         tokens, is_query = _padded(
             [[tile.first + at for tile in each.tiles for at in range(tile.end - tile.start)] for each in segments]
@@ -117,21 +113,19 @@ class _Gathered:
         if segments[0].causal:
             at = tokens + np.array([[each.tiles[0].start - each.tiles[0].first] for each in segments])
             query_positions = upload(at.repeat(heads // kv_heads, 1), keys.device)[:, None, :, None]
-            seen = reach.visible(query_positions, key_positions)
+            seen = options.reach.visible(query_positions, key_positions)
         else:
             seen = key_positions < _UNSEEN
         self._mask = torch.where(seen, 0.0, -torch.inf)
-        self._has_kernel = tunes_for_cpu() and can_attend_by_node()
+        self._softcap, self._has_kernel = options.softcap, tunes_for_cpu() and can_attend_by_node()
 
-    def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float | None
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         query = queries.index_select(0, self._query_rows).view(*self._batch, -1, queries.shape[-1]).float()
         key, value = (
             held.flatten(0, 1).index_select(0, self._page_rows).view(*self._batch, -1, held.shape[-1]).float()
             for held in (keys, values)
         )
-        if self._has_kernel and not softcap and key.shape == value.shape:
+        if self._has_kernel and not self._softcap and key.shape == value.shape:
             output, log_sum = flash_attention(query, key, value, self._mask, scale)
             return output.flatten(0, 2), log_sum.flatten()
 
@@ -139,30 +133,22 @@ class _Gathered:
         masks = self._mask.expand(-1, -1, query.shape[2], -1).split(size, 2)
         for part, mask in zip(query.split(size, 2), masks, strict=True):
             scores = part @ key.mT * scale
-            scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + mask
+            scores = (torch.tanh(scores / self._softcap) * self._softcap if self._softcap else scores) + mask
             outputs.append(scores.softmax(-1) @ value)
             log_sums.append(scores.logsumexp(-1))
         return torch.cat(outputs, 2).flatten(0, 2), torch.cat(log_sums, 2).flatten()
 
 
-class _InPlace:
-    """Segments of one query each, whose keys are not worth a copy."""
-
-    def __init__(self, segments: list[Segment], heads: int, keys: Tensor, reach: Reach) -> None:
-        kv_heads, page_size = keys.shape[1:3]
-        head_offsets = np.arange(heads)[:, None] // (heads // kv_heads) * page_size
-        key_rows, counts = [], []
-        for segment in segments:
-            position, base = segment.tiles[0].start, segment.first_page * page_size
-            slots = (np.array(segment.pages)[:, None] * (kv_heads * page_size) + np.arange(page_size)).ravel()
-            seen = slots[max(first_visible(reach, position) - base, 0) : position + 1 - base]
-            key_rows.append((seen + head_offsets).ravel())
-            counts.append(len(seen))
-        self.rows = (np.array([[each.tiles[0].first] for each in segments]) * heads + np.arange(heads)).ravel()
-        self._query_rows = torch.from_numpy(self.rows)
-        self._attend = InPlaceAttention(np.repeat(counts, heads), np.concatenate(key_rows), keys[..., 0].numel())
-
-    def __call__(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, _softcap: float | None
-    ) -> tuple[Tensor, Tensor]:
-        return self._attend(queries.index_select(0, self._query_rows), keys.flatten(0, 2), values.flatten(0, 2), scale)
+def _in_place(segments: list[Segment], heads: int, keys: Tensor, reach: Reach) -> InPlaceAttention:
+    """Read segments of one query each, whose keys are not worth a copy."""
+    kv_heads, page_size = keys.shape[1:3]
+    head_offsets = np.arange(heads)[:, None] // (heads // kv_heads) * page_size
+    key_rows, counts = [], []
+    for segment in segments:
+        position, base = segment.tiles[0].start, segment.first_page * page_size
+        slots = (np.array(segment.pages)[:, None] * (kv_heads * page_size) + np.arange(page_size)).ravel()
+        seen = slots[max(first_visible(reach, position) - base, 0) : position + 1 - base]
+        key_rows.append((seen + head_offsets).ravel())
+        counts.append(len(seen))
+    rows = (np.array([[each.tiles[0].first] for each in segments]) * heads + np.arange(heads)).ravel()
+    return InPlaceAttention(rows, np.repeat(counts, heads), np.concatenate(key_rows), keys[..., 0].numel())

@@ -10,7 +10,7 @@ from keelrl import device
 from keelrl.toolkit.generation.decoding import Decoder, SizedDecoder, TreeDecoder
 from keelrl.toolkit.generation.graphs import DecodingGraphs
 from keelrl.toolkit.generation.kv_cache import PagedCache
-from keelrl.toolkit.generation.sampling import draw, read_back, upload
+from keelrl.toolkit.generation.sampling import draw, read_back
 from keelrl.toolkit.generation.scheduler import Step
 from keelrl.toolkit.generation.sequence import SequenceState
 
@@ -18,20 +18,13 @@ from keelrl.toolkit.generation.sequence import SequenceState
 class PagedRunner:
     """Sequences join and leave whenever tokens are read back: at every step on a CPU, and every few on a GPU."""
 
-    def __init__(
-        self, cache: PagedCache, waiting: deque[SequenceState], share_prefixes: bool, graphs: DecodingGraphs | None
-    ) -> None:
-        self.cache, self.scheduler = cache, cache.scheduler(waiting, share_prefixes)
+    def __init__(self, cache: PagedCache, waiting: deque[SequenceState], graphs: DecodingGraphs | None) -> None:
+        self.cache, self.scheduler = cache, cache.scheduler(waiting)
         fixed_shapes = cache.states is None and all(shape.fused for shape in cache.shapes)
         self._forward = partial(graphs.forward, cache) if graphs and fixed_shapes else cache.forward
 
     def bytes_needed(self, _decoder: Decoder, sequence: SequenceState) -> int | None:
-        """Return the cache that a sequence needs by itself, if that is more than there is."""
-        pages, states = self.cache.blocks.pages_for(sequence.most_computed), self.cache.states
-        if pages <= self.cache.blocks.capacity and (states is None or states.slots.capacity):
-            return None
-        needed = pages * self.cache.page_bytes
-        return needed if states is None else 2 * max(needed, states.slot_bytes)
+        return self.cache.bytes_needed(sequence)
 
     def run(self, decoder: Decoder, steps: float, arrivals: bool) -> int:
         assert isinstance(decoder, TreeDecoder)
@@ -99,7 +92,8 @@ class BatchRunner:
 
     def _until_next_read(self, decoder: Decoder) -> int:
         if self._running:
-            logits = self._decoder.step(upload(np.array([each.tokens[-1] for each in self._running]), self._device))
+            last_tokens = np.array([each.tokens[-1] for each in self._running])
+            logits = self._decoder.step(device.upload(last_tokens, self._device))
         else:
             self._decoder, self._running = decoder, self._next_batch(decoder)
             logits = decoder.start([sequence.ids() for sequence in self._running])

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from keelrl.device import upload
 from keelrl.toolkit.generation.sequence import SequenceState
 
 _BLOCK = 128
@@ -32,11 +32,6 @@ class _Rule(NamedTuple):
     top_p: float
     greedy: bool
     banned: tuple[int, ...]
-
-
-def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work that is queued there."""
-    return torch.from_numpy(values).to(device, non_blocking=True)
 
 
 def draw(logits: Tensor, sequences: Sequence[SequenceState], unread: int = 0) -> Draw:

@@ -7,30 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keelrl.toolkit.attention.recurrence import Run, Scan, ScanPlan
-from keelrl.toolkit.generation.sampling import upload
+from keelrl.device import upload
+from keelrl.toolkit.attention.recurrence import Recurrence, Run, Scan, ScanPlan
 from keelrl.toolkit.generation.scheduler import Step
 from keelrl.toolkit.generation.state_slots import StateSlots
-
-_NO_TOKENS = np.zeros(0, np.int64)
 
 
 class StateCache:
     """For each scan of the model, its states as `[places, ...]`, with a place for each slot. It starts with none."""
 
-    def __init__(
-        self, samples: Mapping[Hashable, Tensor], capacity: int, where: torch.device, slot_bytes: int = 0
-    ) -> None:
+    def __init__(self, samples: Mapping[Hashable, Tensor], capacity: int, where: torch.device) -> None:
         """`samples` has one row's state of each scan."""
-        self.slots = StateSlots(capacity)
+        self.slots, self.device = StateSlots(capacity), where
         self.place_of = np.zeros(0, np.int64)
         """For each slot, its row in the tensors."""
-        self.slot_bytes = slot_bytes
-        """On the rank where a slot is largest."""
-        self._device = where
         self.tensors = {
             key: torch.empty(0, *like.shape[1:], dtype=like.dtype, device=where) for key, like in samples.items()
         }
+
+    def recurrence(self, step: Step) -> Recurrence:
+        self.reserve(self.slots.touched)
+        only_decodes = not step.state_copies and all(0 < start == end - 1 for _, start, end in step.chunks)
+        return _InPlace(self, step) if only_decodes else _ByRuns(self, step)
 
     def reserve(self, slots: int) -> None:
         """Grow to at least `slots`, if there may be that many. One tensor moves at a time."""
@@ -53,26 +51,17 @@ class StateCache:
         moved_to = np.arange(len(self.place_of))
         moved_to[sources] = targets
         self.place_of = moved_to[self.place_of]
-        read, write = upload(sources, self._device), upload(targets, self._device)
+        read, write = upload(sources, self.device), upload(targets, self.device)
         for held in self.tensors.values():
             held.index_copy_(0, write, held.index_select(0, read))
-
-
-class StepScans:
-    """The `Recurrence` of one step."""
-
-    def __init__(self, cache: StateCache, step: Step, device: torch.device) -> None:
-        cache.reserve(cache.slots.touched)
-        only_decodes = not step.state_copies and all(0 < start == end - 1 for _, start, end in step.chunks)
-        self.recur = (_InPlace if only_decodes else _ByRuns)(cache, step, device).recur
 
 
 class _InPlace:
     """For a step that gives each sequence one more token. Their states stay side by side from step to step."""
 
-    def __init__(self, cache: StateCache, step: Step, device: torch.device) -> None:
+    def __init__(self, cache: StateCache, step: Step) -> None:
         cache.line_up([cache.slots.of[sequence] for sequence, _, _ in step.chunks])
-        self._cache, self._lengths = cache, torch.ones(step.tokens, dtype=torch.long, device=device)
+        self._cache, self._lengths = cache, torch.ones(step.tokens, dtype=torch.long, device=cache.device)
 
     def recur(self, scan: Scan, /) -> Tensor:
         states = self._cache.tensors[scan.key][: len(self._lengths)]
@@ -85,8 +74,8 @@ class _InPlace:
 class _ByRuns:
     """For any step. Each scan reads all the slots that it needs before it writes any."""
 
-    def __init__(self, cache: StateCache, step: Step, device: torch.device) -> None:
-        self._cache = cache
+    def __init__(self, cache: StateCache, step: Step) -> None:
+        self._cache, device = cache, cache.device
         runs, last_run_of = _runs(step, cache)
         self._plan = ScanPlan(runs, step.tokens, device)
         by_level = defaultdict(list)
@@ -114,7 +103,7 @@ def _runs(step: Step, cache: StateCache) -> tuple[list[Run], dict[int, int]]:
     copies, at = deque(step.state_copies), 0
 
     def state_in(slot: int) -> Run:
-        return holds.get(slot) or Run(_NO_TOKENS, given=int(cache.place_of[slot]))
+        return holds.get(slot) or Run(given=int(cache.place_of[slot]))
 
     def copy_what_is_due() -> None:
         while copies and copies[0].after_tokens <= at:
@@ -125,10 +114,10 @@ def _runs(step: Step, cache: StateCache) -> tuple[list[Run], dict[int, int]]:
         slot, last = cache.slots.of[sequence], at + end - start
         copy_what_is_due()
         if start == 0:
-            holds[slot] = Run(_NO_TOKENS)
+            holds[slot] = Run()
         while at < last:
             stop = min(last, copies[0].after_tokens) if copies else last
             runs.append(state_in(slot)._replace(tokens=np.arange(at, stop)))
-            holds[slot], at = Run(_NO_TOKENS, after=len(runs) - 1), stop
+            holds[slot], at = Run(after=len(runs) - 1), stop
             copy_what_is_due()
     return runs, {slot: state.after for slot, state in holds.items() if state.after is not None}

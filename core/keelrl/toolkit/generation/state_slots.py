@@ -76,10 +76,8 @@ class StateSlots:
 class HybridScheduler(Scheduler):
     """A sequence is admitted when it has a slot too, and resumes from a snapshot within its cached keys."""
 
-    def __init__(
-        self, blocks: BlockManager, waiting: deque[SequenceState], share_prefixes: bool, slots: StateSlots
-    ) -> None:
-        super().__init__(blocks, waiting, share_prefixes)
+    def __init__(self, blocks: BlockManager, waiting: deque[SequenceState], slots: StateSlots) -> None:
+        super().__init__(blocks, waiting)
         self.slots = slots
         self._snapshots_due: dict[SequenceState, list[int]] = {}
         self._ran_on: set[SequenceState] = set()
@@ -93,22 +91,18 @@ class HybridScheduler(Scheduler):
         super().suspend()
         self.slots.keep_only_next_turns()
 
-    def _attach(
-        self, step: Step, sequence: SequenceState, leader: SequenceState | None, tokens: int, most_cached: int
-    ) -> bool:
+    def _attach(self, step: Step, sequence: SequenceState, tokens: int, most_cached: int) -> bool:
         if not self.slots.available:
             return False
-        ids = sequence.ids()
+        ids, blocks = sequence.ids(), self.blocks
         # One that needs every page has none to spare for a copy, so it might get fewer cached keys than it asks for.
-        matched = (
-            self.blocks.cached_length(ids, most_cached) if self.blocks.pages_for(tokens) < self.blocks.capacity else 0
-        )
+        matched = blocks.match(ids, most_cached)[1] if blocks.pages_for(tokens) < blocks.capacity else 0
         source: int | None
-        if leader is not None and matched == len(ids):
-            resumed, source = matched, self.slots.of[leader]
+        if matched == len(ids):
+            resumed, source = matched, self.slots.of[step.leaders[ids.tobytes()]]
         else:
             resumed, source = self.slots.latest_within(ids[:matched])
-        if not super()._attach(step, sequence, leader, tokens, resumed):
+        if not super()._attach(step, sequence, tokens, resumed):
             return False
         self.slots.of[sequence] = self.slots.take()
         if source is not None:
@@ -118,7 +112,7 @@ class HybridScheduler(Scheduler):
 
     def _snapshot_lengths(self, ids: Row, resumed: int, matched: int) -> list[int]:
         """Choose among where it leaves a cached row, where it leaves the next prompt, and its last token but one."""
-        if not self._share_prefixes or len(ids) - resumed <= _WORTH_A_SNAPSHOT:
+        if not self.blocks.share_prefixes or len(ids) - resumed <= _WORTH_A_SNAPSHOT:
             return []
         shared = (shared_length(ids, other.request.prompt) for other in self.waiting)
         lengths = [resumed]
@@ -127,24 +121,20 @@ class HybridScheduler(Scheduler):
                 lengths.append(length)
         return lengths[1:]
 
-    def _prefill(
-        self, step: Step, sequence: SequenceState, max_tokens: int, leaders: dict[bytes, SequenceState]
-    ) -> None:
-        super()._prefill(step, sequence, max_tokens, leaders)
+    def _prefill(self, step: Step, sequence: SequenceState) -> None:
+        super()._prefill(step, sequence)
         due = self._snapshots_due[sequence]
         while due and due[0] <= sequence.computed:
             length = due.pop(0)
             if self.slots.available:
-                slot = self.slots.take()
+                slot, at = self.slots.take(), step.tokens - (sequence.computed - length)
                 self.slots.keep(sequence.ids()[:length], slot)
-                step.state_copies.append(
-                    StateCopy(step.tokens - (sequence.computed - length), self.slots.of[sequence], slot)
-                )
+                step.state_copies.append(StateCopy(at, self.slots.of[sequence], slot))
 
     def _release(self, sequence: SequenceState) -> None:
         slot, ids = self.slots.of.pop(sequence), sequence.ids()[: sequence.computed]
         del self._snapshots_due[sequence]
-        if self._share_prefixes and sequence not in self._ran_on:
+        if self.blocks.share_prefixes and sequence not in self._ran_on:
             self.slots.keep(ids, slot)
         else:
             self.slots.give_back(slot)
