@@ -69,24 +69,34 @@ class _Group:
     cache: dict[str, Any]
 
 
-class PlainRows:
-    """The methods of a decoder, giving the trunk's states. They must be called inside the runner."""
+class PlainDecoder:
+    """`first_states` and `next_states` are `start` and `step` up to the head. They must be called inside the runner."""
 
-    def __init__(self, runner: Runner, device: torch.device, rules: PlainRules, max_tokens: int) -> None:
-        self._runner, self._device, self._rules, self._max_tokens = runner, device, rules, max_tokens
+    def __init__(
+        self, runner: Runner, logits: Callable[[Tensor], Tensor], device: torch.device, rules: PlainRules, tokens: int
+    ) -> None:
+        self._runner, self._logits, self._device, self._rules, self._max_tokens = runner, logits, device, rules, tokens
         self._takes_positions = "position_ids" in inspect.signature(runner.model.forward).parameters
         self._groups: list[_Group] = []
 
     def start(self, prompts: Sequence[Row]) -> Tensor:
+        logits: Tensor = self._runner(lambda: self._logits(self.first_states(prompts)))
+        return logits
+
+    def step(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self._runner(lambda: self._logits(self.next_states(tokens)))
+        return logits
+
+    def first_states(self, prompts: Sequence[Row]) -> Tensor:
         self._prompts, self._groups = list(prompts), []
         self._new_tokens = torch.zeros(len(prompts), 0, dtype=torch.long, device=self._device)
         return self._in_row_order([self._prefill(rows) for rows in self._rules.groups([*map(len, prompts)])])
 
-    def step(self, tokens: Tensor) -> Tensor:
+    def next_states(self, tokens: Tensor) -> Tensor:
         self._new_tokens = torch.cat([self._new_tokens, tokens[:, None]], 1)
         if not all(self._rules.cache_serves(group.mask.shape[1] + 1, group.padded) for group in self._groups):
             rows = zip(self._prompts, self._new_tokens.tolist(), strict=True)
-            return self.start([np.concatenate(row) for row in rows])
+            return self.first_states([np.concatenate(row) for row in rows])
         states = []
         for group in self._groups:
             group.mask = torch.cat([group.mask, group.mask[:, -1:]], 1)
@@ -105,7 +115,12 @@ class PlainRows:
                 group.mask, group.cache = group.mask[kept], _rows_of([group.cache], kept)
             group.rows = [renumbered[group.rows[at]] for at in kept]
 
-    def cache_bytes(self) -> int:
+    def cache_bytes(self, prompt_lengths: Sequence[int], new_tokens: int) -> int:
+        rules = self._rules
+        tokens = sum(len(rows) * (prompt_lengths[rows[0]] + new_tokens - 1) for rows in rules.groups(prompt_lengths))
+        return len(prompt_lengths) * rules.row_bytes + tokens * rules.token_bytes
+
+    def held_bytes(self) -> int:
         sizes = []
 
         def count(parts: Sequence[Tensor]) -> Tensor:
@@ -150,30 +165,6 @@ class PlainRows:
 
     def _in_row_order(self, states: list[Tensor]) -> Tensor:
         return torch.cat(states)[np.argsort([row for group in self._groups for row in group.rows]).tolist()]
-
-
-class PlainDecoder:
-    def __init__(
-        self, runner: Runner, logits: Callable[[Tensor], Tensor], device: torch.device, rules: PlainRules, tokens: int
-    ) -> None:
-        self._runner, self._logits, self._rules = runner, logits, rules
-        self._rows = PlainRows(runner, device, rules, tokens)
-
-    def start(self, prompts: Sequence[Row]) -> Tensor:
-        logits: Tensor = self._runner(lambda: self._logits(self._rows.start(prompts)))
-        return logits
-
-    def step(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self._runner(lambda: self._logits(self._rows.step(tokens)))
-        return logits
-
-    def keep(self, rows: Sequence[int]) -> None:
-        self._rows.keep(rows)
-
-    def cache_bytes(self, prompt_lengths: Sequence[int], new_tokens: int) -> int:
-        rules = self._rules
-        tokens = sum(len(rows) * (prompt_lengths[rows[0]] + new_tokens - 1) for rows in rules.groups(prompt_lengths))
-        return len(prompt_lengths) * rules.row_bytes + tokens * rules.token_bytes
 
 
 def _rows_of(caches: list[dict[str, Any]], rows: list[int]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from keelrl.toolkit.attention import Observer, TreeAttention
 from keelrl.toolkit.packing import Pack
 from keelrl_dtensor import compat
 from keelrl_dtensor.model import attention, hybrids
-from keelrl_dtensor.model.plain_decoder import PlainRows, PlainRules
+from keelrl_dtensor.model.plain_decoder import PlainDecoder, PlainRules
 from keelrl_dtensor.model.runner import LogitTransform, Runner
 
 LOGGER = logging.getLogger("keelrl.dtensor")
@@ -137,23 +137,23 @@ def _try_caches(runner: Runner, rows: Any, uncached: PlainRules, device: torch.d
     expected = runner(lambda: runner.row_states(ids))
     starts = [rows.shape[1] // 3, rows.shape[1] // 3, rows.shape[1] - 2]
 
-    def decode(plain: PlainRows) -> Tensor:
-        first = plain.start([row[:start] for row, start in zip(rows, starts, strict=True)])
-        second = plain.step(ids[[0, 1, 2], starts])
+    def decode(plain: PlainDecoder) -> Tensor:
+        first = plain.first_states([row[:start] for row, start in zip(rows, starts, strict=True)])
+        second = plain.next_states(ids[[0, 1, 2], starts])
         plain.keep([2, 1])
-        third = plain.step(ids[[2, 1], [starts[2] + 1, starts[1] + 1]])
+        third = plain.next_states(ids[[2, 1], [starts[2] + 1, starts[1] + 1]])
         return torch.stack([first[1:], second[1:], third.flip(0)], 1)
 
     ways: list[dict[str, Any]] = [{}, {"masks_steps": False}, {"widest_padded": 0}]
     for way in ways:
         rules = attrs.evolve(uncached, caches=True, **way)
-        plain = PlainRows(runner, device, rules, max_tokens=1)
+        plain = PlainDecoder(runner, runner.head, device, rules, tokens=1)
         found = _attempt(runner, partial(decode, plain))
         if isinstance(found, Tensor) and all(_agree(found[r - 1], expected[r, starts[r] - 1 :][:3]) for r in (1, 2)):
             sizes = []
             for length in (2, 3):
-                runner(partial(plain.start, [rows[0, :length]]))
-                sizes.append(plain.cache_bytes())
+                runner(partial(plain.first_states, [rows[0, :length]]))
+                sizes.append(plain.held_bytes())
             return attrs.evolve(rules, token_bytes=sizes[1] - sizes[0], row_bytes=3 * sizes[0] - 2 * sizes[1])
     return uncached
 

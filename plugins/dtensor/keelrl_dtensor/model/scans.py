@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
@@ -15,114 +14,86 @@ from keelrl_dtensor.compat import Kernels
 from keelrl_dtensor.model import cpu_scans
 
 
-@attrs.frozen
 class Scans:
     """Runs one layer's recurrences along the rows that `recurrence` knows. Inputs are `[T, heads, ...]`."""
 
-    layer: Any
-    recurrence: Recurrence
+    def __init__(self, layer: Any, recurrence: Recurrence) -> None:
+        self._layer, self._recurrence = layer, recurrence
+        self._kernels, self._tuned = Kernels(layer), tunes_for_cpu()
 
     def convolve(self, inputs: Tensor, conv: nn.Conv1d, activation: str | None = None) -> Tensor:
         """A causal convolution of each channel."""
         weights = [conv.weight[:, 0]] if conv.bias is None else [conv.weight[:, 0], conv.bias]
-        return self._recur("convolution", partial(_convolve, activation=activation), [inputs], weights)
+        return self._recur("convolution", partial(self._convolve, activation), [inputs], weights)
 
     def delta_rule(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         """The gated delta rule, with queries and keys normalised."""
-        return self._recur("delta rule", _delta_rule, [query, key, value, log_decay, beta], [])
+        return self._recur("delta rule", self._delta_rule, [query, key, value, log_decay, beta], [])
 
     def state_space(self, inputs: Tensor, step: Tensor, write: Tensor, read: Tensor, rate: Tensor) -> Tensor:
         """Mamba-2's scan, whose paper calls these x, Δ, B, C and A."""
-        return self._recur("state space", _state_space, [inputs, step, write, read], [rate])
+        return self._recur("state space", self._state_space, [inputs, step, write, read], [rate])
 
     def _recur(self, name: str, kernel: Callable[..., Any], inputs: list[Tensor], weights: list[Tensor]) -> Tensor:
-        scan = Scan((self.layer.layer_idx, name), partial(kernel, Kernels(self.layer)), inputs, weights)
         with torch.autocast(inputs[0].device.type, enabled=False):  # A state sums a whole row, so it stays float32.
-            return self.recurrence.recur(scan)
+            return self._recurrence.recur(Scan((self._layer.layer_idx, name), kernel, inputs, weights))
 
+    def _convolve(
+        self,
+        activation: str | None,
+        state: Tensor | None,
+        lengths: Tensor,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The state is the last few inputs."""
+        kept = weight.shape[1] - 1
+        before = inputs.new_zeros(len(inputs), kept, inputs.shape[2]) if state is None else state.to(inputs.dtype)
+        joined = torch.cat([before, inputs], 1)
+        if self._tuned:
+            output = cpu_scans.convolve(joined, weight, bias)
+            output = (ACT2FN[activation](output) if activation else output).to(inputs.dtype)
+        else:
+            output = self._kernels.convolution(joined.mT, weight, bias, activation=activation).mT[:, kept:]
+        if inputs.shape[1] == 1:
+            return output, joined[:, 1:]
+        last = lengths[:, None] + torch.arange(kept, device=lengths.device)
+        return output, joined.take_along_dim(last[:, :, None], 1)
 
-def _convolve(
-    kernels: Kernels,
-    state: Tensor | None,
-    lengths: Tensor,
-    inputs: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: str | None,
-) -> tuple[Tensor, Tensor]:
-    """The state is the last few inputs."""
-    kept = weight.shape[1] - 1
-    before = inputs.new_zeros(len(inputs), kept, inputs.shape[2]) if state is None else state.to(inputs.dtype)
-    joined = torch.cat([before, inputs], 1)
-    if not tunes_for_cpu():
-        output = kernels.convolution(joined.mT, weight, bias, activation=activation).mT[:, kept:]
-    else:
-        output = cpu_scans.convolve(joined, weight, bias)
-        output = (ACT2FN[activation](output) if activation else output).to(inputs.dtype)
-    if inputs.shape[1] == 1:
-        return output, joined[:, 1:]
-    last = lengths[:, None] + torch.arange(kept, device=lengths.device)
-    return output, joined.take_along_dim(last[:, :, None], 1)
+    def _delta_rule(self, state: Tensor | None, _lengths: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
+        """Padding neither decays nor writes, so it leaves the state alone."""
+        query, key, value, log_decay, beta = parts
+        if (group := value.shape[2] // key.shape[2]) > 1:
+            query, key = query.repeat_interleave(group, 2), key.repeat_interleave(group, 2)
+        if self._tuned:
+            if state is not None and _is_decoding(value):
+                return cpu_scans.delta_rule_step(state, query, key, value, log_decay, beta), state
+            return cpu_scans.delta_rule(state, query, key, value, log_decay, beta)
+        options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        if _is_decoding(value):
+            kernel = self._kernels.delta_rule_step
+        else:
+            kernel = partial(self._kernels.delta_rule, chunk_size=_chunk_size(value, 64))
+        output, state = kernel(query, key, value, g=log_decay, beta=beta, **options)
+        return output, state
 
-
-def _delta_rule(
-    kernels: Kernels,
-    state: Tensor | None,
-    _lengths: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    log_decay: Tensor,
-    beta: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Padding neither decays nor writes, so it leaves the state alone."""
-    if (group := value.shape[2] // key.shape[2]) > 1:
-        query, key = query.repeat_interleave(group, 2), key.repeat_interleave(group, 2)
-    if tunes_for_cpu():
-        if state is not None and _is_decoding(value):
-            return cpu_scans.delta_rule_step(state, query, key, value, log_decay, beta), state
-        return cpu_scans.delta_rule(state, query, key, value, log_decay, beta)
-    if _is_decoding(value):
-        kernel = kernels.delta_rule_step
-    else:
-        kernel = partial(kernels.delta_rule, chunk_size=_chunk_size(value, 64))
-    output, state = kernel(
-        query,
-        key,
-        value,
-        g=log_decay,
-        beta=beta,
-        initial_state=state,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-    )
-    return output, state
-
-
-def _state_space(
-    kernels: Kernels,
-    state: Tensor | None,
-    _lengths: Tensor,
-    inputs: Tensor,
-    step: Tensor,
-    write: Tensor,
-    read: Tensor,
-    rate: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Padding takes a step of 0, so it leaves the state alone."""
-    if state is not None and _is_decoding(inputs):
-        if tunes_for_cpu():
-            return cpu_scans.state_space_step(state, inputs, step, rate, write, read), state
-        step, rate = step.mT.expand(inputs[:, 0].shape), rate[:, None, None].expand(state.shape[1:])
-        none = rate.new_zeros(len(rate), 1).expand(state.shape[1:3])  # The fused kernel must be given these.
-        output = kernels.state_space_step(state, inputs[:, 0], step, rate, write[:, 0], read[:, 0], none, dt_bias=none)
-        return output[:, None], state
-    chunk_size = _chunk_size(inputs, kernels.layer.chunk_size)
-    output, state = kernels.state_space(
-        inputs, step, rate, write, read, chunk_size=chunk_size, initial_states=state, return_final_states=True
-    )
-    return output, state
+    def _state_space(self, state: Tensor | None, _lengths: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
+        """Padding takes a step of 0, so it leaves the state alone."""
+        inputs, step, write, read, rate = parts
+        if state is not None and _is_decoding(inputs):
+            if self._tuned:
+                return cpu_scans.state_space_step(state, inputs, step, rate, write, read), state
+            inputs, write, read = inputs[:, 0], write[:, 0], read[:, 0]
+            step, rate = step.mT.expand(inputs.shape), rate[:, None, None].expand(state.shape[1:])
+            none = rate.new_zeros(len(rate), 1).expand(state.shape[1:3])  # The fused kernel must be given these.
+            output = self._kernels.state_space_step(state, inputs, step, rate, write, read, none, dt_bias=none)
+            return output[:, None], state
+        chunk_size = _chunk_size(inputs, self._layer.chunk_size)
+        output, state = self._kernels.state_space(
+            inputs, step, rate, write, read, chunk_size=chunk_size, initial_states=state, return_final_states=True
+        )
+        return output, state
 
 
 def _is_decoding(inputs: Tensor) -> bool:
