@@ -29,15 +29,12 @@ class DecodingWatch:
     _growth: Tensor | None = None
 
     def attach(self, decoder: Any) -> None:
-        if isinstance(decoder, TreeDecoder):
-            self._attach_to_paged(decoder)
-        else:
+        if not isinstance(decoder, TreeDecoder):
             self._attach_to_plain(decoder)
-
-    def _attach_to_paged(self, decoder: Any) -> None:
+            return
         run = decoder.next_logits
 
-        def next_logits(tokens: Tensor, positions: Tensor, attention: Any, wanted: Tensor) -> Any:
+        def next_logits(tokens: Tensor, positions: Tensor, attention: Any, wanted: Tensor) -> Tensor:
             self._before_step(only_decodes=len(tokens) == len(wanted))
             return run(tokens, positions, attention, wanted)
 
@@ -68,9 +65,6 @@ class DecodingWatch:
         if len(self._counts) > COUNTED_STEPS + 2:  # The first may be a trial pass, or a prompt of one token.
             self.operators_per_token = (self._counts[-1] - self._counts[-1 - COUNTED_STEPS]) // COUNTED_STEPS
         if self.operators_per_token is not None or self._steps > _MOST_STEPS:
-            self.label_cache()
+            state.current.ledger.label_the_rest("KV cache")
             self._growth = None
             raise Enough
-
-    def label_cache(self) -> None:
-        state.current.ledger.label_the_rest("KV cache")

@@ -25,4 +25,5 @@ def estimate(job: Job, may_shorten_prompts: bool = False) -> Report:
     if job.config.head != "logprobs":
         raise ConfigError("head: only an LM head can be simulated. Without this key, the estimate is a little high.")
     report = rehearse(job)
-    return report if report.fits else attrs.evolve(report, advice=cheapest_change(job))
+    report.advice = None if report.fits else cheapest_change(job)
+    return report

@@ -36,32 +36,26 @@ def plan_of(job: Job) -> MemoryPlan | None:
 
 
 def rehearse(job: Job) -> Report:
+    report = Report(job)
     with simulated_gpu(job.memory, shapes_only=True, overcommit=True) as gpu, first_rank_of(job.gpus) as cluster:
-        rehearsal, refusal = Rehearsal(job, gpu), None
+        rehearsal = Rehearsal(report, gpu)
         try:
             with rehearsal.phase("load", "loading"):
                 policy = rehearsal.observer.start_policy(job, cluster)
             with policy:
                 rehearsal.run(policy)
         except DoesNotFit as error:
-            refusal = str(error)
+            report.refusal = str(error)
             rehearsal.note_planned_step()
-        return Report(
-            job=job,
-            phases=rehearsal.phases,
-            host_bytes=gpu.host_ledger.peak,
-            operators_per_token=rehearsal.operators_per_token,
-            refusal=refusal,
-        )
+    report.host_bytes = gpu.host_ledger.peak
+    return report
 
 
-@attrs.define
 class Rehearsal:
-    job: Job
-    gpu: GpuState
-    observer: Observer = attrs.field(factory=Observer)
-    phases: dict[str, dict[str, int]] = attrs.field(factory=dict)
-    operators_per_token: int | None = None
+    """Fills in a report."""
+
+    def __init__(self, report: Report, gpu: GpuState) -> None:
+        self.report, self.job, self.gpu, self.observer = report, report.job, gpu, Observer()
 
     def run(self, policy: Policy) -> None:
         job, plan = self.job, policy.memory_plan
@@ -84,46 +78,44 @@ class Rehearsal:
             self._take_turns(policy, plan)
 
         batch = self._rows(policy, self._rows_to_train(), job.length)
-        with self.phase("score", "activations"), suppress(Enough):
+        with self.phase("score"), suppress(Enough):
             policy.get_scored_logprobs(batch, reference=job.reference)
-        with self.phase("train", "activations"):
+        with self.phase("train"):
             policy.train(batch, loss, gbs=batch.size)
 
     @contextmanager
-    def phase(self, name: str, unlabelled: str) -> Iterator[None]:
+    def phase(self, name: str, unlabelled: str = "activations") -> Iterator[None]:
         gc.collect()
         self.gpu.reset()
         yield
         self.observer.label_weights()
-        self.phases[name] = dict(self.gpu.ledger.peak_by_label(unlabelled).most_common())
+        self.report.phases[name] = dict(self.gpu.ledger.peak_by_label(unlabelled).most_common())
 
     def note_planned_step(self) -> None:
         """A job that was refused never trained, so its plan must say what a step holds."""
-        if footprint := self.observer.footprint:
-            parts = {
-                "weights": footprint.weights,
-                "gradients": footprint.gradients,
-                "optimizer state": footprint.moments,
-            }
-            if self.job.samples and self.job.config.generation.backend is None:
-                self.phases["sample"] = {"weights": footprint.weights, "the sampler's copy": footprint.sampler_weights}
-            self.phases["train"] = parts
+        job, phases, footprint = self.job, self.report.phases, self.observer.footprint
+        if footprint is None:
+            return
+        weights = {"weights": footprint.weights}
+        if job.samples and job.config.generation.backend is None:
+            phases["sample"] = weights | {"the sampler's copy": footprint.sampler_weights}
+        phases["train"] = weights | {"gradients": footprint.gradients, "optimizer state": footprint.moments}
 
     def _sample(self, policy: Policy) -> None:
         job = self.job
         prompts = self._rows(policy, math.ceil(job.rows / job.replicas), job.prompt_tokens)
-        with self.phase("sample", "activations"):
+        with self.phase("sample"):
             self._decode(policy, prompts, job.new_tokens)
-        if self.operators_per_token is None:  # The responses were too short to tell.
+        if self.report.operators_per_token is None:  # The responses were too short to tell.
             self._decode(policy, self._rows(policy, 1, 2), 2 * COUNTED_STEPS)
 
     def _decode(self, policy: Policy, prompts: BatchedDataDict[Any], new_tokens: int) -> None:
         watch = self.observer.watch = DecodingWatch(new_tokens)
         try:
             policy.generate(prompts, max_new_tokens=new_tokens, min_new_tokens=0, stop_token_ids=[], stop_strings=[])
-            watch.label_cache()
+            self.gpu.ledger.label_the_rest("KV cache")
         except Enough:
-            self.operators_per_token = watch.operators_per_token
+            self.report.operators_per_token = watch.operators_per_token
         except ConfigError as error:  # One row is more than the whole cache holds.
             raise DoesNotFit(str(error)) from error
         policy.finish_generation()
@@ -131,12 +123,12 @@ class Rehearsal:
     def _take_turns(self, policy: Policy, plan: MemoryPlan) -> None:
         """A separate generator does not run here. What the plan gives it is reserved in its place."""
         policy.offload_before_refit()
-        with self.phase("refit", "activations"):
+        with self.phase("refit"):
             buckets = 4 * self.job.config.generation.refit.bucket_size  # Two at each end.
             held = [reserve(plan.generator_weights, "the generator's weights"), reserve(buckets, "buckets")]
         held.clear()
         policy.offload_after_refit()
-        with self.phase("sample", "activations"):
+        with self.phase("sample"):
             held.append(reserve(plan.generator_bytes - self.gpu.ledger.allocated - GRAIN, "the generator's share"))
 
     def _rows_to_train(self) -> int:

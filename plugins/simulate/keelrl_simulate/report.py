@@ -1,6 +1,5 @@
 """What a simulation found, as JSON and as text."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -13,10 +12,10 @@ MARGIN = 0.1
 """The share of a GPU that is left for what a simulation cannot see: the driver, workspaces and the allocator's gaps."""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.define
 class Report:
     job: Job
-    phases: Mapping[str, Mapping[str, int]]
+    phases: dict[str, dict[str, int]] = attrs.field(factory=dict)
     """For each phase, the bytes of each thing that makes up its peak."""
     host_bytes: int = 0
     operators_per_token: int | None = None

@@ -97,13 +97,12 @@ def _batched(*parts: Tensor) -> list[Tensor]:
 def _varlen(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     given = operator.named(args, kwargs)
     query, key, value = given["query"], given["key"], given["value"]
-    output = given["out"].zero_() if "out" in given else torch.zeros_like(query)
-    lse = torch.full((query.shape[1], len(query)), torch.inf)
+    output, lse = torch.zeros_like(query), torch.full((query.shape[1], len(query)), torch.inf)
     for queries, keys, mask in _sequences(given):
         parts = _batched(query[queries], key[keys], value[keys])
         result, lse[None, :, queries] = _flash(*parts, attn_mask=mask, scale=given["scale"])
         output[queries] = result[0].transpose(0, 1)
-    return lse if "out" in given else (output, lse, torch.zeros(2, dtype=torch.uint64))
+    return output, lse, torch.zeros(2, dtype=torch.uint64)
 
 
 def _varlen_backward(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -125,7 +124,6 @@ _STAND_INS: dict[str, Callable[[Operator, Any, dict[str, Any]], Any]] = {
     "histc": _histc,
     "_fused_rms_norm_backward": lambda operator, args, kwargs: decomposition_table[operator.call](*args, **kwargs),
     "_varlen_attn": _varlen,
-    "_varlen_attn_out": _varlen,
     "_varlen_attn_backward": _varlen_backward,
     "record_stream": lambda *_: None,
 }

@@ -24,7 +24,7 @@ def check(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any], on_ho
         raise DeviceError(f"{operator.name} draws on the device, from a generator of the host.")
     if operator.name in ("mm", "bmm", "addmm", "baddbmm") and not args[1].is_floating_point():
         raise DeviceError(f"CUDA has no {operator.name} for {args[1].dtype}.")
-    if operator.name in ("_varlen_attn", "_varlen_attn_out"):
+    if operator.name == "_varlen_attn":
         _check_flash_attention(operator.named(args, kwargs))
 
 
