@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import json
+import logging
+import math
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,19 +16,24 @@ import torch
 
 from keelrl.cluster import WorkerGroup
 from keelrl.errors import CheckpointError, KeelError
-from keelrl.toolkit.checkpoint import drop_in, folders
+from keelrl.layout import Box
+from keelrl.toolkit.checkpoint import folders
 from keelrl.toolkit.checkpoint.folders import PathLike, Staging
 from keelrl.toolkit.checkpoint.index import Table
 from keelrl.toolkit.checkpoint.pieces import PieceReader, write_on_every_rank, write_pieces
 from keelrl.toolkit.checkpoint.source import Checkpointable
 from keelrl.toolkit.checkpoint.tensor_files import Spec, byte_count, write_tensors
+from keelrl.toolkit.hf.stored import Plain
 from keelrl.toolkit.hf.weights import FILE_INDEX, SINGLE_FILE, read_json
 from keelrl.toolkit.parallel.shards import Shard
 
 if TYPE_CHECKING:
     from keelrl.toolkit.hf.pretrained import Pretrained
 
+LOGGER = logging.getLogger("keelrl.checkpoint")
+
 MANIFEST = "keelrl_export.json"
+_NUMBER = re.compile(r"\.\d+\.")
 
 Plan = dict[str, dict[str, Spec]]
 """The tensors of each file."""
@@ -47,15 +55,14 @@ def export_hf(
     staging = workers.once(partial(Staging.to_replace, folders.absolute(path), MANIFEST))
     try:
         # Ranks swap pieces through files, then one rank writes each file: network file systems mangle shared writes.
-        spill = partial(write_on_every_rank, workers, target=staging.target, folder=staging.folder, dtype=dtype)
-        table = Table.join(spill(_spill, source=source))
-        written = {name: tensor.shape for name, tensor in table.tensors.items()}
-        if source and (names := drop_in.untrained_names(source, written)):
-            table = Table.join([table, *spill(_carry_over, source=source, names=names, ranks=workers.size)])
+        on_ranks = partial(write_on_every_rank, workers, target=staging.target, folder=staging.folder)
+        table = Table.join(on_ranks(_spill, dtype=dtype, source=source))
+        if source and (names := _untrained_names(source, table)):
+            dealt = [names[rank :: workers.size] for rank in range(workers.size)]
+            table = Table.join([table, *on_ranks(_carry_over, dtype=dtype, source=source, names=dealt)])
         plan = _plan(table, max_file_bytes)
         if len(plan) > 1 or not _is_assembled(table):
-            arguments = {"folder": staging.folder, "table": table, "plan": plan, "ranks": workers.size}
-            write_on_every_rank(workers, _assemble, staging.target, **arguments)
+            on_ranks(_assemble, table=table, plan=plan, ranks=workers.size)
         workers.once(partial(_publish, staging, table, plan, write_extras))
     finally:
         staging.discard()
@@ -67,8 +74,8 @@ def _spill(
     def shards() -> Iterator[Shard]:
         exported = worker.export_shards()
         if source:
-            prefix = getattr(worker.modules()[0], "base_model_prefix", "model")
-            exported = drop_in.under_stored_names(exported, source.folder(), prefix)
+            files = source.weight_files(getattr(worker.modules()[0], "base_model_prefix", "model"))
+            exported = (files.place(shard) or shard for shard in exported)
         for shard in exported:
             casts = dtype and shard.primary and shard.data.is_floating_point() and not shard.is_buffer
             yield attrs.evolve(shard, data=shard.data.to(dtype)) if casts else shard
@@ -76,16 +83,40 @@ def _spill(
     return write_pieces(folder, f"pieces-{rank:05d}", shards)
 
 
+def _untrained_names(source: Pretrained, table: Table) -> list[str]:
+    """Name the stored tensors that the model never read, such as towers and multi-token prediction layers."""
+    stored, written = source.weight_files().shapes, table.tensors
+    rest = [name for name in stored if name not in written and not _is_lm_head(name, stored[name], source.vocab_size)]
+    if "num_hidden_layers" in source.overrides.get("text_config", source.overrides):
+        stacks = {_NUMBER.split(name)[0] for name in written}
+        rest = [name for name in rest if _NUMBER.split(name)[0] not in stacks]
+
+    # A layer under a new name was converted from some of the rest, which would bring its old values back.
+    converted = [name for name in written if name not in stored and _NUMBER.search(name)]
+    if not converted:
+        return rest
+    converted_values = sum(math.prod(written[name].shape) for name in written.keys() - stored)
+    if sum(math.prod(stored[name]) for name in rest) > converted_values:
+        LOGGER.warning("The files of %s needed converting, so an export has only what was trained.", source.name)
+    return []
+
+
+def _is_lm_head(name: str, shape: tuple[int, ...], vocab_size: int) -> bool:
+    """A head that was not written is tied or replaced, so its stored copy is stale."""
+    return shape[:1] == (vocab_size,) and "mtp" not in name and not _NUMBER.search(name)
+
+
 def _carry_over(
-    _worker: object,
-    rank: int,
-    folder: Path,
-    dtype: torch.dtype | None,
-    source: Pretrained,
-    names: list[str],
-    ranks: int,
+    _worker: object, rank: int, folder: Path, dtype: torch.dtype | None, source: Pretrained, names: list[list[str]]
 ) -> Table:
-    shards = partial(drop_in.untrained_shards, source.folder(), names[rank::ranks], dtype)
+    """Write each of this rank's `names` as it is stored, or in `dtype` if it was quantized."""
+
+    def shards() -> Iterator[Shard]:
+        tensors = source.weight_files().tensors
+        for name in names[rank]:
+            values = tensors[name].read(Box.whole(tensors[name].shape))
+            yield Shard.whole(name, values if isinstance(tensors[name], Plain) else values.to(dtype))
+
     return write_pieces(folder, f"untrained-{rank:05d}", shards)
 
 

@@ -55,9 +55,8 @@ def _weighed_sum(shard: Shard) -> Tensor:
         for dim in reversed(range(part.ndim)):
             first = offset[dim] + (index * rows if dim == 0 else 0)
             salt = zlib.crc32(f"{shard.name} {dim}".encode())
-            values = (values * _weights(torch.arange(first, first + part.shape[dim], device=part.device) + salt)).sum(
-                -1
-            )
+            places = torch.arange(first, first + part.shape[dim], device=part.device) + salt
+            values = (values * _weights(places)).sum(-1)
         sums.append(values)
     return torch.stack(sums).sum()
 

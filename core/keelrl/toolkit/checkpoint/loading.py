@@ -62,19 +62,16 @@ def verify(path: PathLike) -> None:
     visible = [path for path in sorted(root.rglob("*")) if "/." not in f"/{path.relative_to(root)}"]
     weights = {path.parent for path in visible if WEIGHTS_FILES.fullmatch(path.name)}
     moments = {path.parent for path in visible if OPTIMIZER_FILES.fullmatch(path.name)}
-    indexes = [folder / WEIGHTS_INDEX for folder in sorted(weights or ([] if moments else [root]))]
-    for index_path in indexes:
-        _weights_index(index_path.parent)
+    indexes = [(folder, _weights_index(folder)) for folder in sorted(weights or ([] if moments else [root]))]
     for folder in sorted(moments):
         found = sorted(folder.glob(optimizer_index_name("*")))
         if not found:
             raise CheckpointError(f"The index of the optimizer state at {folder} is missing.")
-        indexes += found
-    for index_path in indexes:
-        index = Index.read(index_path)
-        check_sizes(index_path.parent, index.files())
+        indexes += [(folder, Index.read(index_path)) for index_path in found]
+    for folder, index in indexes:
+        check_sizes(folder, index.files())
         for table in index.tables.values():
-            PieceReader(index_path.parent, table).verify()
+            PieceReader(folder, table).verify()
 
 
 def restore(worker: Checkpointable, weights_path: PathLike, optimizer_path: PathLike | None = None) -> None:
@@ -86,13 +83,11 @@ def restore(worker: Checkpointable, weights_path: PathLike, optimizer_path: Path
         return
     index = _weights_index(folder)
     if index.base_fingerprint not in (None, base):
-        trained_on = (
-            f"The checkpoint at {folder} has only the adapters that were trained on {index.settings.get('model_name')}"
-        )
-        advice = (
-            "this model's weights are not those. Give that model_name" if base else "lora is not set. Set it as it was"
-        )
-        raise CheckpointError(f"{trained_on}, and {advice}.")
+        model_name = index.settings.get("model_name")
+        trained_on = f"The checkpoint at {folder} has only the adapters that were trained on {model_name}"
+        if base is None:
+            raise CheckpointError(f"{trained_on}, and lora is not set. Set it as it was.")
+        raise CheckpointError(f"{trained_on}, and this model's weights are not those. Give that model_name.")
 
     def expected(shards: Iterable[Shard]) -> Iterable[Shard]:
         if index.base_fingerprint:
@@ -151,18 +146,11 @@ def _optimizer_index(folder: Path, weights_folder: Path, weights: Index) -> Inde
 
 
 def _plugin_states(folder: Path, index: Index) -> dict[str, PluginState]:
-    reader = PieceReader(folder, index.table(PLUGINS))
-    return {
-        plugin: PluginState(
-            values,
-            {
-                name.removeprefix(f"{plugin}/"): reader.whole(name)
-                for name in reader.table.tensors
-                if name.startswith(f"{plugin}/")
-            },
-        )
-        for plugin, values in index.plugin_values.items()
-    }
+    reader, states = PieceReader(folder, index.table(PLUGINS)), {}
+    for plugin, values in index.plugin_values.items():
+        own = [name for name in reader.table.tensors if name.startswith(f"{plugin}/")]
+        states[plugin] = PluginState(values, {name.removeprefix(f"{plugin}/"): reader.whole(name) for name in own})
+    return states
 
 
 def _fill(worker: Checkpointable, reader: PieceReader, shards: Iterable[Shard], what: str) -> None:

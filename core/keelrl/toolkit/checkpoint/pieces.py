@@ -105,7 +105,7 @@ class PieceReader:
     def whole(self, name: str) -> Tensor:
         stored = self.table.tensors[name]
         tensor = torch.empty(stored.shape, dtype=DTYPES[stored.dtype])
-        self.fill(name, [Shard(name, stored.shape, (0,) * tensor.ndim, tensor)])
+        self.fill(name, [Shard.whole(name, tensor)])
         return tensor
 
     def verify(self) -> None:

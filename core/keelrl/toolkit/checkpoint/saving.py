@@ -86,11 +86,8 @@ def _finish(workers: WorkerGroup, draft: _Draft, blank: Index, from_snapshot: bo
     try:
         parts = write_on_every_rank(workers, _write_part, draft.weights, draft=draft, from_snapshot=from_snapshot)
         tables = {name: Table.join(part.tables.get(name, Table()) for part in parts) for name in parts[0].tables}
-        workers.once(
-            partial(
-                draft.commit, attrs.evolve(parts[0], tables=tables, progress=blank.progress, settings=blank.settings)
-            )
-        )
+        state = attrs.evolve(parts[0], tables=tables, progress=blank.progress, settings=blank.settings)
+        workers.once(partial(draft.commit, state))
     except Exception as error:
         if from_snapshot:
             LOGGER.warning("A save in the background failed: %s", error)
@@ -182,7 +179,7 @@ class _State:
         shards = {WEIGHTS: [shard for shard in worker.master_shards() if not (base and shard.frozen)]}
         shards |= {moment: list(worker.moment_shards(moment)) for moment in MOMENTS if with_optimizer}
         shards[PLUGINS] = [
-            Shard(f"{name}/{key}", tuple(tensor.shape), (0,) * tensor.ndim, tensor, primary=rank == 0)
+            Shard.whole(f"{name}/{key}", tensor, primary=rank == 0)
             for name, state in plugins.items()
             for key, tensor in state.tensors.items()
         ]

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from keelrl.toolkit.hf.parts import SavedPart, model_tensors, saved_parts
     from keelrl.toolkit.hf.pretrained import Pretrained
     from keelrl.toolkit.hf.skeleton import auto_class, meta_model
-    from keelrl.toolkit.hf.value_head import VALUE_WEIGHT, load_value_head
+    from keelrl.toolkit.hf.weights import VALUE_WEIGHT, load_value_head
 
 __all__ = [
     "VALUE_WEIGHT",

@@ -38,11 +38,13 @@ class SavedPart:
     def shards(self, held: Sequence[Held], primary: bool, is_buffer: bool = False) -> Iterator[Shard]:
         for box, memory in held:
             if (common := box.overlap(self.box)) is not None:
-                region = memory[common.slices(within=box)]
-                sizes = [1 if dim is None else region.size(dim) for dim in self.dims]
-                strides = [1 if dim is None else region.stride(dim) for dim in self.dims]
+                data = self._arranged(memory[common.slices(within=box)])
                 offset = tuple(0 if dim is None else common.offset[dim] - self.box.offset[dim] for dim in self.dims)
-                yield Shard(self.name, self.shape, offset, region.as_strided(sizes, strides), primary, is_buffer)
+                yield Shard(self.name, self.shape, offset, data, primary, is_buffer)
+
+    def within(self, parameter: Tensor) -> Tensor:
+        """Return this tensor as a view of the whole parameter."""
+        return self._arranged(parameter[self.box.slices()])
 
     def in_parameter(self, shard: Shard) -> tuple[tuple[int, ...], Tensor]:
         """Return where a shard of this tensor begins in the parameter, and its memory as the parameter lays it out."""
@@ -52,6 +54,11 @@ class SavedPart:
                 offset[dim] += shard.offset[own]
                 sizes[dim], strides[dim] = shard.data.size(own), shard.data.stride(own)
         return tuple(offset), shard.data.as_strided(sizes, strides)
+
+    def _arranged(self, region: Tensor) -> Tensor:
+        sizes = [1 if dim is None else region.size(dim) for dim in self.dims]
+        strides = [1 if dim is None else region.stride(dim) for dim in self.dims]
+        return region.as_strided(sizes, strides)
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import copy
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -18,18 +18,9 @@ from transformers.utils.hub import get_checkpoint_shard_files
 from keelrl.config import PolicyConfig
 from keelrl.errors import ConfigError, ModelError, one_line
 from keelrl.flops.hf_config import get_hf_config
-from keelrl.toolkit.hf.names import StoredNames
+from keelrl.layout import Box
 from keelrl.toolkit.hf.stored import QUANT_METHODS
-from keelrl.toolkit.hf.value_head import as_classifier
-from keelrl.toolkit.hf.weights import (
-    ADAPTER_CONFIG,
-    is_pretrained,
-    load_pretrained,
-    pretrained_reader,
-    pretrained_shapes,
-    read_json,
-)
-from keelrl.toolkit.parallel.shards import Shard
+from keelrl.toolkit.hf.weights import ADAPTER_CONFIG, FILE_INDEX, SINGLE_FILE, WeightFiles, is_pretrained, read_json
 from keelrl.toolkit.text import open_text
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -122,40 +113,25 @@ class Pretrained:
     def folder(self) -> Path:
         """Return the local folder that holds the weights, after downloading them if need be."""
         with self._finding("weights"):
-            if single := self._file("model.safetensors"):
+            if single := self._file(SINGLE_FILE):
                 return single.parent
-            if index := self._file("model.safetensors.index.json"):
+            if index := self._file(FILE_INDEX):
                 get_checkpoint_shard_files(self.name, str(index))
                 return index.parent
         raise ModelError(f"{self.name} has no weights in safetensors files. Pickled weights are never loaded.")
 
-    def stores(self, shapes: Mapping[str, tuple[int, ...]], base_model_prefix: str) -> bool:
-        """Say whether `load_pretrained` finds tensors of these names and shapes in the files."""
-        names = StoredNames(pretrained_shapes(self.folder()), base_model_prefix)
-        for name, shape in shapes.items():
-            found = names.place(Shard(name, shape, (0,) * len(shape), torch.empty(shape, device="meta")))
-            if found is None or names.shapes[found.name] != found.shape:
-                return False
-        return True
-
-    def reader(self, base_model_prefix: str) -> Callable[[Iterable[Shard]], None]:
-        """Open the weights' files, and return a function that fills shards from them."""
-        return pretrained_reader(self.folder(), base_model_prefix)
+    def weight_files(self, base_model_prefix: str = "") -> WeightFiles:
+        """Open the weights' files, to fill shards from."""
+        return WeightFiles(self.folder(), base_model_prefix)
 
     def check_weights(self) -> None:
         """Fetch the weights. Refuse a stored LM head that the config's tie would silently replace."""
-        folder, head = self.folder(), "lm_head.weight"
-        shapes = pretrained_shapes(folder)
-        if head not in shapes or not getattr(self.hf_config, "tie_word_embeddings", False):
+        files, head = self.weight_files(), "lm_head.weight"
+        if head not in files.shapes or not getattr(self.hf_config, "tie_word_embeddings", False):
             return
-        shape = shapes[head]
-        alike = [
-            Shard(name, shape, (0, 0), torch.empty(min(shape[0], 1024), shape[1]))
-            for name in shapes
-            if shapes[name] == shape
-        ]
-        load_pretrained(folder, alike)
-        first_rows = {shard.name: shard.data for shard in alike}
+        shape = files.shapes[head]
+        box = Box.whole((min(shape[0], 1024), shape[1]))
+        first_rows = {name: each.read(box).float() for name, each in files.tensors.items() if each.shape == shape}
         stored = first_rows.pop(head)
         if first_rows and not any(torch.equal(stored, rows) for rows in first_rows.values()):
             raise ModelError(
@@ -188,8 +164,12 @@ class Pretrained:
         """Write what an export needs beside its weights and tokenizer."""
         config = copy.deepcopy(self.hf_config)
         config.dtype = config.get_text_config(decoder=True).dtype = dtype
-        if value_head:
-            as_classifier(config)
+        if value_head:  # So that the folder loads with `AutoModelForSequenceClassification`.
+            from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as NAMES
+
+            config.num_labels = 1
+            if config.model_type in NAMES:
+                config.architectures = [NAMES[config.model_type]]
         config.save_pretrained(folder)
         for path in filter(None, map(self._file, _COPIED_FILES)):
             if not (self.chat_template and path.stem == "chat_template"):

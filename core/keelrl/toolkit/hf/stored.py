@@ -1,7 +1,7 @@
 """The tensors of a model's files, of which a box can be read alone. Quantized ones are dequantized as they are read."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import attrs
 import torch
@@ -15,13 +15,6 @@ QUANT_METHODS = ("fp8", "mxfp4")
 
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _FP4_GROUP = 32
-
-
-class Stored(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def read(self, box: Box) -> Tensor: ...
 
 
 @attrs.frozen
@@ -97,10 +90,10 @@ class Mxfp4:
         return values.flatten(2)[:, :, skipped : skipped + length].mT
 
 
-def dequantizing(plain: Mapping[str, Plain], quantization: Mapping[str, Any]) -> dict[str, Stored]:
+def dequantizing(plain: Mapping[str, Plain], quantization: Mapping[str, Any]) -> dict[str, Plain | BlockFp8 | Mxfp4]:
     """Put one tensor in the place of each pair of codes and scales. `quantization` is the config's entry."""
     method, block = quantization.get("quant_method"), quantization.get("weight_block_size", (128, 128))
-    tensors: dict[str, Stored] = dict(plain)
+    tensors: dict[str, Plain | BlockFp8 | Mxfp4] = dict(plain)
     for name, tensor in plain.items():
         if method == "fp8" and name.endswith("_scale_inv") and (base := name.removesuffix("_scale_inv")) in plain:
             tensors[base] = BlockFp8(plain[base], tensor, block)

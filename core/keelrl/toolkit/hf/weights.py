@@ -1,23 +1,85 @@
 """Read boxes of tensors from a Hugging Face safetensors folder."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 from safetensors import SafetensorError, safe_open
 
 from keelrl.errors import ModelError
 from keelrl.layout import Box
-from keelrl.toolkit.hf.names import StoredNames
-from keelrl.toolkit.hf.stored import Plain, Stored, dequantizing
+from keelrl.toolkit.hf.stored import Plain, dequantizing
 from keelrl.toolkit.parallel.shards import Shard
 
 SINGLE_FILE = "model.safetensors"
 FILE_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+VALUE_WEIGHT = "score.weight"
+"""The name of a value head's one row of weights, as in transformers' classes for sequence classification."""
+
+_EXPERT = re.compile(r"(?P<stack>.+\.experts)\.(?P<expert>\d+)\.(?P<part>gate|up|down)_proj\.weight")
+
+
+class WeightFiles:
+    """A folder's open files, in which a tensor may lie under a wrapper's prefix, or in one stack of all experts.
+
+    A quantized tensor has the name and the shape that it had before.
+    """
+
+    def __init__(self, folder: Path, base_model_prefix: str = "") -> None:
+        self._folder, self._base_model_prefix = Path(folder), base_model_prefix
+        config_path = self._folder / "config.json"
+        config = read_json(config_path, ModelError) if config_path.is_file() else {}
+        self.tensors = dequantizing(_open_all(self._folder), config.get("quantization_config") or {})
+        self.shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    def has(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Say whether `fill` finds a tensor of this name and shape."""
+        found = self.place(Shard.whole(name, torch.empty(shape, device="meta")))
+        return found is not None and self.shapes[found.name] == found.shape
+
+    @torch.no_grad()
+    def fill(self, shards: Iterable[Shard]) -> None:
+        """Fill shards, which have the names that the language model's `save_pretrained` writes."""
+        folder = self._folder
+        if not self.tensors:
+            raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {FILE_INDEX}. Pickled weights are never loaded.")
+        for wanted in shards:
+            shard = self.place(wanted)
+            if shard is None:
+                raise ModelError(f"{folder} has no tensor {wanted.name}.")
+            if (shape := self.shapes[shard.name]) != tuple(shard.shape):
+                raise ModelError(f"{shard.name} is {list(shape)} in {folder}, but the model needs {list(shard.shape)}.")
+            if shard.box.numel:
+                values = self.tensors[shard.name].read(shard.box)
+                _require_unquantized(values, shard, folder)
+                shard.data.copy_(values)
+
+    def place(self, shard: Shard) -> Shard | None:
+        """Return the same memory as a box of the stored tensor that holds it, or None if the folder has none."""
+        if name := self._spelling(shard.name):
+            return attrs.evolve(shard, name=name)
+        if not (expert := _EXPERT.fullmatch(shard.name)):
+            return None
+        rows, columns = shard.shape
+        stack, height = ("down_proj", rows) if expert["part"] == "down" else ("gate_up_proj", 2 * rows)
+        name, index = self._spelling(f"{expert['stack']}.{stack}"), int(expert["expert"])
+        if name is None or self.shapes[name][1:] != (height, columns) or index >= self.shapes[name][0]:
+            return None
+        offset = (index, shard.offset[0] + rows * (expert["part"] == "up"), shard.offset[1])
+        return attrs.evolve(shard, name=name, shape=self.shapes[name], offset=offset, data=shard.data[None])
+
+    def _spelling(self, name: str) -> str | None:
+        base = f"{self._base_model_prefix}."
+        inner = name.removeprefix(base)
+        wrapped = (f"{base}language_model.{inner}", f"language_model.{name}")
+        # transformers 5 took a level out of the vision towers that older files have.
+        spellings = (name, inner, base + name, *wrapped, name.replace("vision_tower.", "vision_tower.vision_model."))
+        return next((spelling for spelling in spellings if spelling in self.shapes), None)
 
 
 def is_pretrained(folder: Path) -> bool:
@@ -26,39 +88,28 @@ def is_pretrained(folder: Path) -> bool:
 
 def pretrained_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """Return the shape of every stored tensor, reading only headers. Empty if the folder has no safetensors."""
-    return {name: tensor.shape for name, tensor in stored_tensors(Path(folder)).items()}
+    return WeightFiles(folder).shapes
 
 
 def read_pretrained(folder: Path) -> dict[str, torch.Tensor]:
-    return {name: tensor.read(Box.whole(tensor.shape)) for name, tensor in stored_tensors(folder).items()}
+    return {name: tensor.read(Box.whole(tensor.shape)) for name, tensor in WeightFiles(folder).tensors.items()}
 
 
 def load_pretrained(folder: Path, shards: Iterable[Shard], base_model_prefix: str = "") -> None:
-    """Fill each shard with its box of the stored tensor, under any name that `StoredNames` knows for it."""
-    pretrained_reader(folder, base_model_prefix)(shards)
+    """Fill each shard with its box of the stored tensor, reading no more than that."""
+    WeightFiles(folder, base_model_prefix).fill(shards)
 
 
-def pretrained_reader(folder: Path, base_model_prefix: str) -> Callable[[Iterable[Shard]], None]:
-    """Open the files once, for many calls of `load_pretrained`."""
-    tensors = stored_tensors(Path(folder))
-    if not tensors:
-        raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {FILE_INDEX}. Pickled weights are never loaded.")
-    names = StoredNames({name: tensor.shape for name, tensor in tensors.items()}, base_model_prefix)
-    return partial(_fill, folder, tensors, names)
-
-
-@torch.no_grad()
-def _fill(folder: Path, tensors: Mapping[str, Stored], names: StoredNames, shards: Iterable[Shard]) -> None:
-    for wanted in shards:
-        shard = names.place(wanted)
-        if shard is None:
-            raise ModelError(f"{folder} has no tensor {wanted.name}.")
-        if (shape := names.shapes[shard.name]) != tuple(shard.shape):
-            raise ModelError(f"{shard.name} is {list(shape)} in {folder}, but the model needs {list(shard.shape)}.")
-        if shard.box.numel:
-            values = tensors[shard.name].read(shard.box)
-            _require_unquantized(values, shard, folder)
-            shard.data.copy_(values)
+def load_value_head(folder: Path, shards: Iterable[Shard]) -> None:
+    """Fill the head's shards from a classifier's files. On a language model, values start at 0."""
+    files = WeightFiles(folder)
+    if "score.bias" in files.shapes or files.shapes.get(VALUE_WEIGHT, (1,))[0] != 1:
+        raise ModelError(f"The classifier in {folder} is no value head, which has one output and no bias.")
+    if VALUE_WEIGHT in files.shapes:
+        files.fill(shards)
+    else:
+        for shard in shards:
+            shard.data.zero_()
 
 
 def _require_unquantized(values: torch.Tensor, shard: Shard, folder: Path) -> None:
@@ -67,8 +118,7 @@ def _require_unquantized(values: torch.Tensor, shard: Shard, folder: Path) -> No
         raise ModelError(f"{shard.name} is quantized ({values.dtype}) in {folder}, with no scales that can be read.")
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
-    """Open the folder's files. A quantized tensor has the name and the shape that it had before."""
+def _open_all(folder: Path) -> dict[str, Plain]:
     plain: dict[str, Plain] = {}
     for file_name in _file_names(folder):
         try:
@@ -76,8 +126,7 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
         except (OSError, SafetensorError) as error:
             raise ModelError(f"{folder / file_name} is missing or damaged: {error}") from error
         plain |= {name: Plain(file, name) for name in file.keys()}  # noqa: SIM118
-    config = read_json(folder / "config.json", ModelError) if (folder / "config.json").is_file() else {}
-    return dequantizing(plain, config.get("quantization_config") or {})
+    return plain
 
 
 def _file_names(folder: Path) -> list[str]:

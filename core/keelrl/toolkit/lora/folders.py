@@ -16,7 +16,6 @@ from torch import Tensor
 
 from keelrl.config import LoraConfig
 from keelrl.errors import ModelError
-from keelrl.layout import Box
 from keelrl.toolkit.hf.parts import saved_parts
 from keelrl.toolkit.hf.weights import ADAPTER_CONFIG, read_json
 from keelrl.toolkit.lora.factors import PREFIX, factor_names
@@ -81,8 +80,7 @@ class _Reader:
         for key, values in tensors.items():
             name = self._parameter(key.replace(".base_layer", ""))
             self._require_shape(key, values.shape, self._shapes[name])
-            whole = [(Box.whole(tuple(values.shape)), values)]
-            replaced |= {shard.name: shard.data for part in self._parts[name] for shard in part.shards(whole, True)}
+            replaced |= {part.name: part.within(values) for part in self._parts[name]}
         adapters = {
             name: Factors(torch.cat([each.down for each in found]), torch.cat([each.up for each in found], 1))
             for name, found in self._found.items()

@@ -32,6 +32,10 @@ class Shard:
     frozen: bool = False
     """Whether this is of a base that is not trained, as under LoRA. A checkpoint has only its fingerprint."""
 
+    @classmethod
+    def whole(cls, name: str, data: Tensor, primary: bool = True) -> "Shard":
+        return cls(name, tuple(data.shape), (0,) * data.ndim, data, primary)
+
     @property
     def box(self) -> Box:
         return Box(self.offset, tuple(self.data.shape))

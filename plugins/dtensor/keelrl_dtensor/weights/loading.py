@@ -44,19 +44,15 @@ def reader(
     """Return a function that fills shards from the model's files."""
     if not has_values():
         return lambda shards: None
-    if pretrained.stores({part.name: part.shape for each in parts.values() for part in each}, prefix):
-        return pretrained.reader(prefix)
+    files = pretrained.weight_files(prefix)
+    if all(files.has(part.name, part.shape) for each in parts.values() for part in each):
+        return files.fill
     if pretrained.quantization:  # transformers would read the codes without their scales.
         raise ModelError(f"{pretrained.name} is quantized, and lacks tensors or scales under the model's own names.")
     if sharded:
         LOGGER.warning("The files of %s need converting, so each rank reads the whole model once.", pretrained.name)
     tensors = model_tensors(_load_whole(pretrained))
-    whole = {
-        shard.name: shard.data
-        for name, each in parts.items()
-        for part in each
-        for shard in part.shards([(SavedPart.all_of(name, tensors[name].shape).box, tensors[name].detach())], True)
-    }
+    whole = {part.name: part.within(tensors[name].detach()) for name, each in parts.items() for part in each}
 
     def fill(shards: Iterable[Shard]) -> None:
         for shard in shards:

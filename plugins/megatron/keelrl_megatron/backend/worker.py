@@ -148,7 +148,7 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
 
     def export_shards(self) -> Iterator[Shard]:
         exact = self.lora_adapters is None or self.dtype == torch.float32
-        return self._merged_shards(None if exact else self.setup.pretrained.reader("model"))
+        return self._merged_shards(None if exact else self.setup.pretrained.weight_files("model").fill)
 
     def weights_written(self) -> None:
         self._optimizer.copy_masters_to_model()
