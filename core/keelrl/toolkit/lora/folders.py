@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -174,14 +174,12 @@ def write_folder(path: Path, factors: Mapping[str, Tensor], targets: Targets, co
     """Write whole `factors`, by their shards' names, as a folder that peft loads."""
     tensors: dict[str, Tensor] = {}
     stacks = [target for target in targets if target.experts]
+    wrappers = Counter(target.module for target in stacks)  # One for each parameter, the first innermost.
     for target in targets:
         downs, ups = zip(*([factors[name] for name in factor_names(each)] for each in target.adapters), strict=True)
-        later = (
-            [each for each in stacks[stacks.index(target) + 1 :] if each.module == target.module]
-            if target.experts
-            else []
-        )
-        down, up = factor_names(target.module + ".base_layer" * len(later))
+        if target.experts:
+            wrappers[target.module] -= 1
+        down, up = factor_names(target.module + ".base_layer" * wrappers[target.module])
         tensors[down], tensors[up] = torch.cat(downs), torch.stack(ups, -1).flatten(1)
     save_file(tensors, path / _WEIGHTS, {"format": "pt"})
     settings = {
