@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import attrs
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from keelrl import device, discovery
@@ -20,7 +22,7 @@ from keelrl.toolkit.generation.decoding import Decoder
 from keelrl.toolkit.generation.engine import Engine
 from keelrl.toolkit.hf.pretrained import Pretrained
 from keelrl.toolkit.lora import Adapters
-from keelrl.toolkit.memory import DoesNotFit, Footprint, Load, MemoryPlan, ModelSizes, advice
+from keelrl.toolkit.memory import Footprint, Load, MemoryPlan, ModelSizes
 from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.packing.planner import Limits
 from keelrl.toolkit.parallel.shards import Moment, Shard
@@ -118,18 +120,21 @@ class PolicyWorker(ABC):
         }
         self.engine = Engine(graphs=self.config.generation.cuda_graphs)
         self._reference: Reference | None = None
-        self._until_closed = ExitStack()
-        self._until_closed.enter_context(tuned_allocator(sharded=self.world_size > 1))
+        self.until_closed = ExitStack()
+        """Whatever is entered here is left in `close`."""
+        self.until_closed.enter_context(tuned_allocator(sharded=self.world_size > 1))
 
     def footprint(self, sizes: ModelSizes) -> Footprint | None:
         """Say what this backend would hold on each device, before anything is built. Without it, nothing is planned."""
         return None
 
-    def kv_cache_bytes(self) -> int | None:
-        """Return what the plan leaves for the built-in sampler's cache, if there is a plan."""
-        if self.memory is not None and not self.memory.kv_cache_bytes:
-            raise DoesNotFit(advice.sampler_problem(self.memory))
-        return None if self.memory is None else self.memory.kv_cache_bytes
+    def agree(self, value: int, op: Any = dist.ReduceOp.MIN) -> int:
+        """Return the least of every rank's `value`, or what another `op` makes of them."""
+        if self.world_size == 1:
+            return value
+        agreed = torch.tensor(value, device=self.device)
+        dist.all_reduce(agreed, op)
+        return int(agreed)
 
     def load_of(self, pack: Pack) -> Load:
         """Return a pack's size as the memory plan counts it."""
@@ -234,7 +239,10 @@ class PolicyWorker(ABC):
             return self.lora_adapters.disabled()
         with ExitStack() as restore:
             restore.callback(self.weights_written)
-            restore.enter_context(self._reference.in_place_of(self.reference_shards()))
+            shards = list(self.reference_shards())
+            for shard in shards:  # Their own values wait on the device, in the room of the gradients.
+                restore.callback(shard.data.copy_, shard.data.clone())
+            self._reference.write_to(shards)
             self.weights_written()
             return restore.pop_all()
 
@@ -256,4 +264,4 @@ class PolicyWorker(ABC):
         self._plugin_resources.clear()
         self.transforms.clear()
         self.engine = Engine()
-        self._until_closed.close()
+        self.until_closed.close()

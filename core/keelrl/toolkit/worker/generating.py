@@ -3,16 +3,15 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from keelrl import device
 from keelrl.config import GenerationConfig
 from keelrl.toolkit.generation.decoding import Decoder
 from keelrl.toolkit.generation.sequence import Progress, Request, Response, Submission
+from keelrl.toolkit.memory import DoesNotFit, advice
 from keelrl.toolkit.worker import budget
 from keelrl.toolkit.worker.base import PolicyWorker
 
@@ -81,24 +80,18 @@ def _ready(worker: PolicyWorker, version: int | None, cache_bytes: int | None, t
         engine.decode = tokenizer.decode
     budget.make_room_to_sample(worker)
     with worker.decoder() as decoder:
-        engine.open_cache(decoder, lambda: cache_bytes or _default_bytes(worker), partial(_least_of_all_ranks, worker))
+        engine.open_cache(decoder, lambda: cache_bytes or _default_bytes(worker), worker.agree)
         yield decoder
 
 
 def _default_bytes(worker: PolicyWorker) -> int:
-    if planned := worker.kv_cache_bytes():
-        return planned
+    if plan := worker.memory:
+        if not plan.kv_cache_bytes:
+            raise DoesNotFit(advice.sampler_problem(plan))
+        return plan.kv_cache_bytes
     memory = device.memory()
     # A host's free memory comes and goes with other programs, and results must not.
     room = memory.free if device.has_accelerator() else memory.total // (3 * worker.world_size)
     if share := worker.config.max_memory_bytes:
         room = min(room, share - sum(shard.data.nbytes for shard in worker.weight_shards()))
     return max(room, 0) * 3 // 4
-
-
-def _least_of_all_ranks(worker: PolicyWorker, value: int) -> int:
-    if worker.world_size == 1:
-        return value
-    least = torch.tensor(value, device=worker.device)
-    dist.all_reduce(least, dist.ReduceOp.MIN)
-    return int(least)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,7 @@ from keelrl.toolkit.packing.pack import Pack
 from keelrl.toolkit.packing.shared_prefixes import with_shared_prefixes
 from keelrl.toolkit.worker import budget
 from keelrl.toolkit.worker.base import Pass, Placement, PolicyWorker, micro_batch_limits
-from keelrl.toolkit.worker.generating import advance as advance
-from keelrl.toolkit.worker.generating import generate as generate
+from keelrl.toolkit.worker.generating import advance, generate
 from keelrl.toolkit.worker.heads import OutputHead
 from keelrl.toolkit.worker.logprobs import Scores
 
@@ -87,10 +87,7 @@ def score(
     def loss_for(index: int, scores: Scores) -> None:
         results[index] = head.lay_out(scores.logprobs, packs[index], batches[index])
 
-    if reference:
-        with worker.reference():
-            worker.forward(packs, Pass(temperature=temperature), loss_for)
-    else:
+    with worker.reference() if reference else nullcontext():
         worker.forward(packs, Pass(temperature=temperature), loss_for)
     return [results[index].cpu() for index in range(len(packs))] if worker.placement.reports else None
 
@@ -192,9 +189,8 @@ def _with_shared_prefixes(worker: PolicyWorker, packs: list[Pack]) -> list[Pack]
             dist.all_reduce(values, dist.ReduceOp.MIN)
         return values.cpu()
 
-    return with_shared_prefixes(
-        packs, micro_batch_limits(worker.config, worker.placement).pass_cost, least_of_all_ranks
-    )
+    limits = micro_batch_limits(worker.config, worker.placement)
+    return with_shared_prefixes(packs, limits.pass_cost, least_of_all_ranks)
 
 
 def _checked_result(result: Any) -> tuple[Tensor, Mapping[str, Any]]:

@@ -1,7 +1,6 @@
 """The frozen weights of the reference policy."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -20,17 +19,6 @@ class Reference:
         self._on_host = [device.to_host(_compact(shard.data, dtype, rounded(shard))) for shard in shards]
         self._on_device: list[Tensor] = []
         self._resident = resident
-
-    @contextmanager
-    def in_place_of(self, shards: Iterable[Shard]) -> Iterator[None]:
-        """Overwrite `shards` for a while. Their own values wait on the device, in the room of the gradients."""
-        own = [(shard, shard.data.clone()) for shard in shards]
-        try:
-            self.write_to(shard for shard, _ in own)
-            yield
-        finally:
-            for shard, values in own:
-                shard.data.copy_(values)
 
     def write_to(self, shards: Iterable[Shard]) -> None:
         live = [shard.data for shard in shards]
