@@ -1,5 +1,6 @@
 """Put one rank's part of a model together: split it, adapt it, shard it, and only then read its weights."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import attrs
 import torch
 from torch import nn
 
-from keelrl.device import has_values, is_accelerator
+from keelrl.device import empty_on_host, has_values, is_accelerator
 from keelrl.toolkit import lora
 from keelrl.toolkit.hf import VALUE_WEIGHT, SavedPart, load_value_head, saved_parts
 from keelrl.toolkit.parallel import Shard
@@ -22,7 +23,7 @@ from keelrl_dtensor.model.runner import Runner
 from keelrl_dtensor.model.value_head import ValueHead
 from keelrl_dtensor.parallel.mesh import Mesh, shard
 from keelrl_dtensor.parallel.tensor_parallel import Splits, split_model
-from keelrl_dtensor.weights import loading, offload
+from keelrl_dtensor.weights import loading
 from keelrl_dtensor.weights.lora import ModelAdapters
 from keelrl_dtensor.weights.weight import Weight
 
@@ -53,18 +54,15 @@ def assemble(setup: WorkerSetup, mesh: Mesh, device: torch.device, dtype: torch.
         experts.follow_autocast(model)  # FSDP casts all weights itself.
     adapters = ModelAdapters(model, targets, adapting, splits, setup.config.seed) if adapting and targets else None
 
-    describe = partial(_describe, splits, mesh)
-    weights = [describe(owners[name], name.rpartition(".")[2], parts[name], frozen=bool(adapters)) for name in parts]
-    value_weights = []
+    offloads = options.cpu_offload and mesh.fsdp is None and is_accelerator(device)
+    describe, value_weights = partial(_describe, splits, mesh, offloads), []
     if setup.config.head == "value":
         lm_head, splits.vocabulary = model.get_output_embeddings(), Vocabulary(1)
         model.set_output_embeddings(head := ValueHead(lm_head.in_features))
         parts = {name: each for name, each in parts.items() if owners[name] is not lm_head}
-        weights = [weight for weight in weights if weight.owner is not lm_head]
         value_weights = [describe(head, "weight", [SavedPart.all_of(VALUE_WEIGHT, head.weight.shape)])]
+    weights = [describe(owners[name], name.rpartition(".")[2], parts[name], frozen=bool(adapters)) for name in parts]
     adapter_weights = [describe(*factor) for factor in adapters.factors] if adapters else []
-    if options.cpu_offload and mesh.fsdp is None and is_accelerator(device):
-        weights, value_weights, adapter_weights = map(offload.with_masters, (weights, value_weights, adapter_weights))
     _narrow(model, [*weights, *value_weights, *adapter_weights], dtype)
 
     runner, blocks = Runner(model, Fusion(model, adapters, setup.config.compile)), _find_blocks(model)
@@ -101,15 +99,16 @@ def _narrow(model: nn.Module, weights: list[Weight], dtype: torch.dtype) -> None
 
 
 def _describe(
-    splits: Splits, mesh: Mesh, owner: nn.Module, attribute: str, parts: list[SavedPart], frozen: bool = False
+    splits: Splits, mesh: Mesh, offload: bool, owner: nn.Module, name: str, parts: list[SavedPart], frozen: bool = False
 ) -> Weight:
-    tensor = getattr(owner, attribute)
+    tensor = getattr(owner, name)
     cut = splits.cuts.get(id(tensor))
     if isinstance(tensor, nn.Parameter):
         primary = mesh.is_first_copy and (cut is not None or mesh.tensor_rank == 0)
     else:
         primary = mesh.replica == 0 and mesh.leads_replica
-    return Weight(owner, attribute, parts, cut, primary, id(tensor) in splits.partial_gradients, frozen)
+    master = empty_on_host(tensor.shape, torch.float32) if offload and tensor.requires_grad else None
+    return Weight(owner, name, parts, cut, primary, id(tensor) in splits.partial_gradients, frozen, master)
 
 
 def _find_blocks(model: Any) -> list[nn.Module]:
@@ -125,7 +124,5 @@ def _find_blocks(model: Any) -> list[nn.Module]:
                 visit(child)
 
     visit(model)
-    uses: dict[int, int] = {}
-    for _, parameter in model.named_parameters(remove_duplicate=False):
-        uses[id(parameter)] = uses.get(id(parameter), 0) + 1
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     return [block for block in blocks if all(uses[id(parameter)] == 1 for parameter in block.parameters())]

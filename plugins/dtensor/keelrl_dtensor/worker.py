@@ -37,12 +37,13 @@ from keelrl_dtensor.model.probe import choose_route
 from keelrl_dtensor.model.sampling import SamplingWeights
 from keelrl_dtensor.model.widening import in_float32
 from keelrl_dtensor.parallel.mesh import Mesh, gathered, reshard
-from keelrl_dtensor.weights import offload
 from keelrl_dtensor.weights.optimizer import Optimizer
 from keelrl_dtensor.weights.refit import DTensorCheckpointEngineSendMixin
 from keelrl_dtensor.weights.weight import local
 
 LOGGER = logging.getLogger("keelrl.dtensor")
+
+_LossFor = Callable[[int, Scores], Tensor | None]
 
 
 class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
@@ -80,14 +81,12 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
                 columns = weight.cut.runs[0] if weight.cut and weight.cut.dim == 1 else range(weight.tensor.shape[1])
                 yield LinearLayer(weight.owner, tuple(part.name for part in weight.parts), columns)
 
-    def forward(
-        self, packs: Sequence[Pack], pass_options: Pass, loss_for: Callable[[int, Scores], Tensor | None]
-    ) -> None:
+    def forward(self, packs: Sequence[Pack], pass_options: Pass, loss_for: _LossFor) -> None:
         self.optimizer.drop_gradients()
         dropout = self.parts.adapters and self.parts.adapters.dropout
         stepping = dropout.during(self.optimizer.steps) if dropout and pass_options.backward else nullcontext()
         try:
-            with tuned_linears(self.model), offload.gradients_to_host(self.weights), stepping:
+            with tuned_linears(self.model), self.optimizer.gradients_to_masters(), stepping:
                 for prefix, run in groupby(enumerate(packs), key=lambda each: each[1].shared_prefix):
                     self._forward_after(prefix, dict(run), pass_options, loss_for)
         finally:
@@ -102,12 +101,11 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         return (shard for weight in self.weights for shard in weight.shards())
 
     def export_shards(self) -> Iterator[Shard]:
-        exact = self.parts.adapters is None or self.dtype == torch.float32
-        return self._merged_shards(None if exact else self.parts.open_files())
+        return self._merged_shards(exact=self.dtype != torch.float32)
 
     def weights_written(self) -> None:
         self.engine.drop_cache()
-        offload.refresh(self.weights)
+        self.optimizer.copy_masters_to_model()
 
     def moment_shards(self, moment: Moment) -> Iterator[Shard]:
         return self.optimizer.moment_shards(moment)
@@ -164,9 +162,9 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             return restore.pop_all()
 
     def _shards_to_send(self) -> Iterator[Shard]:
-        return self._merged_shards(None)
+        return self._merged_shards(exact=False)
 
-    def _merged_shards(self, read_original: Callable[[Sequence[Shard]], None] | None) -> Iterator[Shard]:
+    def _merged_shards(self, exact: bool) -> Iterator[Shard]:
         if (adapters := self.parts.adapters) is None:
             return self.weight_shards()
         # Gathered now, while every rank is here. FSDP deals out the experts' factors as it does their weights.
@@ -174,7 +172,7 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             each.shards() if each.tensor.ndim == 3 else each.gathered_shards() for each in self.parts.adapter_weights
         ]
         base = (shard for weight in self.parts.pretrained_weights for shard in weight.shards())
-        return adapters.merged(base, chain(*held), read_original)
+        return adapters.merged(base, chain(*held), self.parts.open_files() if exact else None)
 
     def _autocast(self, keep_casts: bool = True) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
@@ -206,16 +204,14 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             )
 
     def _forward_after(
-        self,
-        prefix: Pack | None,
-        packs: dict[int, Pack],
-        pass_options: Pass,
-        loss_for: Callable[[int, Scores], Tensor | None],
+        self, prefix: Pack | None, packs: dict[int, Pack], pass_options: Pass, loss_for: _LossFor
     ) -> None:
         self.parts.recomputing.on = self.options.activation_checkpointing or self.recomputes(list(packs.values()))
         with self._computed_once(prefix, pass_options) if prefix else nullcontext() as prefix_keys:
             for index, pack in packs.items():
-                loss = loss_for(index, self._scores(pack, pass_options, prefix_keys))
+                with self._autocast():
+                    scores = self.runner(partial(self._score_in_root, pack, pass_options, prefix_keys))
+                loss = loss_for(index, scores)
                 if pass_options.backward and loss is not None:
                     loss.backward()
 
@@ -230,11 +226,6 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
         if pass_options.backward:
             keys.backward(states)
 
-    def _scores(self, pack: Pack, pass_options: Pass, prefix_keys: PrefixKeys | None) -> Scores:
-        with self._autocast():
-            scores: Scores = self.runner(partial(self._score_in_root, pack, pass_options, prefix_keys))
-        return scores
-
     def _score_in_root(self, pack: Pack, pass_options: Pass, prefix_keys: PrefixKeys | None) -> Scores:
         score = partial(
             score_targets,
@@ -244,22 +235,15 @@ class DTensorWorker(DTensorCheckpointEngineSendMixin, PolicyWorker):
             entropy=pass_options.entropy,
         )
         if self.route.obstacle is not None:
+            # Rows that must run alone take as many passes on every rank, since FSDP keeps the ranks in lockstep.
+            passes = self.agree(len(pack.spans()), dist.ReduceOp.MAX) if self.route.rows_alone else None
             with self._trunk_autocast():
-                states = self.runner.plain_states(pack, self.device, self._separate_passes(pack))
+                states = self.runner.plain_states(pack, self.device, passes)
             return score(states[pack.targets.sources], targets=pack.targets)
         part = PackPart(pack, self.device, self.mesh.context, observe=pass_options.observe, prefix_keys=prefix_keys)
         with self._trunk_autocast():
             states = self.runner.packed_states(part.tokens, part.positions, part)
         return part.all_scores(score(states.index_select(0, part.sources), targets=part.targets))
-
-    def _separate_passes(self, pack: Pack) -> int | None:
-        """Agree on a number of passes for rows that must run alone, since FSDP keeps the ranks in lockstep."""
-        if not self.route.rows_alone:
-            return None
-        count = torch.tensor(len(pack.spans()), device=self.device)
-        if self.world_size > 1:
-            dist.all_reduce(count, dist.ReduceOp.MAX)
-        return int(count)
 
     def _whole_logits(self, states: Tensor) -> Tensor:
         return self.parts.vocabulary.gather(self.runner.head(states))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,11 @@ from keelrl_dtensor.weights.weight import Weight, local
 
 
 class Optimizer:
+    """Under `cpu_offload` on one device, where there is no FSDP to do it, this steps masters in host memory.
+
+    The device then holds the model in the compute type.
+    """
+
     def __init__(self, weights: Sequence[Weight], config: PolicyConfig, mesh: Mesh) -> None:
         self.steps = 0
         self._weights = [weight for weight in weights if weight.tensor.requires_grad]
@@ -24,6 +31,22 @@ class Optimizer:
     def drop_gradients(self) -> None:
         for weight in self._weights:
             weight.stored.grad = None
+
+    @contextmanager
+    def gradients_to_masters(self) -> Iterator[None]:
+        """Have each gradient join its master as soon as the backward pass has it."""
+        with ExitStack() as hooks:
+            for weight in self._weights:
+                if weight.master is not None:
+                    move = partial(_move_gradient, weight.master)
+                    hooks.enter_context(weight.tensor.register_post_accumulate_grad_hook(move))
+            yield
+
+    @torch.no_grad()
+    def copy_masters_to_model(self) -> None:
+        for weight in self._weights:
+            if weight.master is not None:
+                weight.tensor.copy_(weight.master.to(weight.tensor.dtype))
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -98,3 +121,9 @@ class Optimizer:
             eps=config.eps,
             maximize=False,
         )
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    gradient, parameter.grad = device.to_host(parameter.grad), None
+    master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
