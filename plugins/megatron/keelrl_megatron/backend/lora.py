@@ -27,10 +27,11 @@ class _Layer(AdapterHook):
     """One weight's adapters: each A below the other in `down`, and each row of `up` for one of them."""
 
     adapters: "StageAdapters"
+    group: Any
     target: Target
     first_column: int
-    down: nn.Parameter
-    up: nn.Parameter
+    down: Tensor
+    up: Tensor
     by_rows: bool
     """Whether tensor parallelism cuts the weight's inputs."""
     owner_of_row: Tensor | None
@@ -38,12 +39,38 @@ class _Layer(AdapterHook):
     spread_for_sampling: Tensor | None = None
 
     def __call__(self, module: Any, arguments: Any, result: Any) -> Any:
-        return self.adapters.after_linear(self, module, arguments, result)
+        """Only the product with A crosses between ranks. A factor that each rank uses in part sums its gradient."""
+        adapters, group, by_rows = self.adapters, self.group, self.by_rows
+        if not adapters.enabled:
+            return result
+        (output, bias), down, up = result, self.down, self.up
+        is_expert = _is_expert(module)
+        splits_tokens = group.size() > 1 and module.config.sequence_parallel and not is_expert
+        if group.size() > 1 and (splits_tokens or is_expert):
+            down, up = (down, sum_gradients(up, group)) if by_rows else (sum_gradients(down, group), up)
+        share = group.rank() if splits_tokens and not by_rows else 0
+        low = linear(adapters.dropout(arguments[0].flatten(0, -2), self.target, self.first_column, share), down)
+        if splits_tokens and by_rows:
+            low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=group)
+        elif splits_tokens:
+            low = tensor_parallel.gather_from_sequence_parallel_region(low, group=group)
+        elif group.size() > 1 and not is_expert:  # The dispatcher sums the experts' outputs and gradients itself.
+            low = sum_outputs(low, group) if by_rows else sum_gradients(low, group)
+        return torch.addmm(output.flatten(0, -2), low, self.spread(up).T, alpha=adapters.scale).view_as(output), bias
+
+    def with_merged_gate(self, module: Any, name: str, forward: Any, *arguments: Any) -> Any:
+        """A shared expert's gate is one row, and no layer of its own."""
+        if not self.adapters.enabled:
+            return forward(*arguments)
+        change = self.up @ self.down
+        change = sum_gradients(change, self.group) if self.group.size() > 1 else change
+        with shadowing([(module, name, module.get_parameter(name).add(change, alpha=self.adapters.scale))]):
+            return forward(*arguments)
 
     def added_to(self, plain: Projection) -> Projection | None:
         if not self.adapters.enabled:
             return plain
-        if self.adapters.drops:
+        if self.adapters.dropout.is_on:
             return None
         return plain._replace(adapter=LowRank(self.down, self.spread(self.up), self.adapters.scale))
 
@@ -64,8 +91,7 @@ class StageAdapters(Adapters):
     ) -> None:
         super().__init__(targets, config, seed)
         self.weights: list[Weight] = []
-        self.drops = self.samples = False
-        self._has_dropout = config.dropout > 0
+        self.samples = False
         self._spread_once: list[_Layer] = []
         self._group = stages[0].tp_group
         weight_of = {id(weight.tensor): weight for weight in base}
@@ -79,16 +105,6 @@ class StageAdapters(Adapters):
         for stage in stages:
             if stage.pre_process:  # Megatron recomputes a layer for the backward pass only if its input has a gradient.
                 stage.embedding.register_forward_hook(_needing_a_gradient)
-
-    @contextmanager
-    def training(self, step: int) -> Iterator[None]:
-        """Surround the passes of an optimizer step."""
-        self.drops = self._has_dropout
-        try:
-            with self.dropout.during(step):
-                yield
-        finally:
-            self.drops = False
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -130,16 +146,16 @@ class StageAdapters(Adapters):
         down = self._factor(module, f"{name}_lora_A", weight, (rank * len(adapters), columns), down_pieces, by_rows)
         up = self._factor(module, f"{name}_lora_B", weight, (rows, rank), up_pieces, not by_rows)
         owners = None if owner_of_row.all() else owner_of_row.to(weight.tensor)
-        layer = _Layer(self, target, first_column, down, up, by_rows, owners)
-        if owners is not None and not getattr(module, "is_expert", False):  # The experts are too many to copy.
+        layer = _Layer(self, self._group_of(module), target, first_column, down, up, by_rows, owners)
+        if owners is not None and not _is_expert(module):  # The experts are too many to copy.
             self._spread_once.append(layer)
         if name == "weight":
             module.register_forward_hook(layer)
         else:
-            vars(module)["forward"] = partial(self._with_merged_gate, layer, module, name, module.forward)
+            vars(module)["forward"] = partial(layer.with_merged_gate, module, name, module.forward)
 
     def _of_all_ranks(self, module: Any, own: dict[str, Target]) -> dict[str, Target]:
-        if self._group.size() == 1 or getattr(module, "is_expert", False):
+        if self._group.size() == 1 or _is_expert(module):
             return own
         everyone = [own] * self._group.size()
         torch.distributed.all_gather_object(everyone, own, group=self._group)
@@ -158,42 +174,16 @@ class StageAdapters(Adapters):
         return factor
 
     def _group_of(self, module: Any) -> Any:
-        return module.tp_group if getattr(module, "is_expert", False) else self._group
+        return module.tp_group if _is_expert(module) else self._group
 
     def _see_tokens(self, _layer: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
         part = keywords["packed_seq_params"].attention
         if isinstance(part, PackPart):  # The sampler drops nothing.
             self.dropout.see(part.tokens, part.positions)
 
-    def after_linear(self, layer: _Layer, module: Any, arguments: Any, result: Any) -> Any:
-        """Only the product with A crosses between ranks. A factor that each rank uses in part sums its gradient."""
-        if not self.enabled:
-            return result
-        (output, bias), group, by_rows = result, self._group_of(module), layer.by_rows
-        down: Tensor = layer.down
-        up: Tensor = layer.up
-        is_expert = getattr(module, "is_expert", False)
-        splits_tokens = group.size() > 1 and module.config.sequence_parallel and not is_expert
-        if group.size() > 1 and (splits_tokens or is_expert):
-            down, up = (down, sum_gradients(up, group)) if by_rows else (sum_gradients(down, group), up)
-        share = group.rank() if splits_tokens and not by_rows else 0
-        low = linear(self.dropout(arguments[0].flatten(0, -2), layer.target, layer.first_column, share), down)
-        if splits_tokens and by_rows:
-            low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=group)
-        elif splits_tokens:
-            low = tensor_parallel.gather_from_sequence_parallel_region(low, group=group)
-        elif group.size() > 1 and not is_expert:  # The dispatcher sums the experts' outputs and gradients itself.
-            low = sum_outputs(low, group) if by_rows else sum_gradients(low, group)
-        return torch.addmm(output.flatten(0, -2), low, layer.spread(up).T, alpha=self.scale).view_as(output), bias
 
-    def _with_merged_gate(self, layer: _Layer, module: Any, name: str, forward: Any, *arguments: Any) -> Any:
-        """A shared expert's gate is one row, and no layer of its own."""
-        if not self.enabled:
-            return forward(*arguments)
-        change = layer.up @ layer.down
-        change = sum_gradients(change, self._group) if self._group.size() > 1 else change
-        with shadowing([(module, name, module.get_parameter(name).add(change, alpha=self.scale))]):
-            return forward(*arguments)
+def _is_expert(module: Any) -> bool:
+    return getattr(module, "is_expert", False)
 
 
 def _needing_a_gradient(_embedding: nn.Module, _arguments: Any, states: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """One rank of the Megatron backend."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import attrs
@@ -26,7 +26,6 @@ from keelrl.toolkit.worker import LinearLayer, Pass, Placement, PolicyWorker, Wo
 from keelrl_megatron import compat
 from keelrl_megatron.backend import groups, settings
 from keelrl_megatron.backend.decoding import NextLogits
-from keelrl_megatron.backend.footprint import footprint
 from keelrl_megatron.backend.lora import StageAdapters
 from keelrl_megatron.backend.offload import Stash
 from keelrl_megatron.backend.optimizer import Optimizer
@@ -48,17 +47,35 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
     def __init__(self, setup: WorkerSetup) -> None:
         super().__init__(setup)
         self._options = self.config.section("megatron", MegatronConfig)
-        self._resources = ExitStack()
+        # With nothing to train, SGD still holds the float32 master weights, and has no state of its own.
+        self._update = update = self.config.optimizer if setup.init_optimizer else OptimizerConfig(name="sgd")
+        # Adapters are small, and merging them needs their master weights whole.
+        self._splits_state = self._options.distributed_optimizer and update.name == "adamw" and self.config.lora is None
         self._stashed_model, self._stashed_moments, self._stashed_gradients = Stash(), Stash(), Stash(keep_values=False)
         self._steps = 0
 
     def footprint(self, sizes: ModelSizes) -> Footprint:
-        return footprint(self.setup, sizes, self.world_size, self.dtype)
+        config, parallel, value = self.config, self.config.parallel, self.dtype.itemsize
+        model_ranks = parallel.tensor * parallel.pipeline
+        held = (sizes.parameters - sizes.expert_parameters + sizes.expert_parameters // parallel.expert) // model_ranks
+        share = sizes.adapter_parameters / sizes.parameters if config.lora else 1
+        updated = int(share * (sizes.parameters / self.world_size if self._splits_state else held))
+        return Footprint(
+            weights=held * value + (4 * updated if value < 4 else 0),
+            gradients=int(4 * share * held) if self.setup.init_optimizer else 0,
+            moments=8 * updated if self._update.name == "adamw" else 0,
+            reference=updated * value if self.setup.init_reference_model else 0,
+            workspace=0 if config.lora else sizes.head_parameters * 2 * value // parallel.tensor,
+            value_bytes=value,
+            residual_bytes=value,
+            always_recomputes=self._options.recompute == "layers",
+            savings=("parallel.tensor, parallel.pipeline or parallel.expert, to split the model further",),
+        )
 
     def build(self) -> Placement:
         model_config = settings.model_config(self.config, self.setup.pretrained.hf_config, self.dtype)
         timeout = self.config.worker_timeout_seconds
-        self._resources.enter_context(groups.process_groups(model_config, self.world_size, timeout))
+        self.until_closed.enter_context(groups.process_groups(model_config, self.world_size, timeout))
         self._build_model(model_config)
         last_stage = self._stages[-1]
         return Placement(
@@ -70,15 +87,11 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
         )
 
     def _build_model(self, model_config: Any) -> None:
-        # With nothing to train, SGD still holds the float32 master weights, and has no state of its own.
-        update = self.config.optimizer if self.setup.init_optimizer else OptimizerConfig(name="sgd")
         replicated = parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1
-        # Adapters are small, and merging them needs their master weights whole.
-        split_state = self._options.distributed_optimizer and update.name == "adamw" and self.config.lora is None
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=replicated and self._options.overlap_grad_reduce,
-            use_distributed_optimizer=replicated and split_state,
+            use_distributed_optimizer=replicated and self._splits_state,
         )
         with groups.seeded(self.config.seed):
             chunks = get_model_from_config(model_config, ddp_config, wrap_with_ddp=False)
@@ -91,11 +104,11 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
             self._adapt(self.config.lora)
         self._chunks = wrap_for_data_parallelism(model_config, ddp_config, chunks)
         for chunk in self._chunks:
-            self._resources.callback(compat.dismantle, chunk)
+            self.until_closed.callback(compat.dismantle, chunk)
         self._stashed_gradients.put(self._gradient_buffers())
         for weight in self._weights:
             weight.tensor.detach().zero_()  # The vocabulary's padding is never loaded.
-        self._optimizer = Optimizer(self._chunks, self._weights, update)
+        self._optimizer = Optimizer(self._chunks, self._weights, self._update)
         self._pipeline = Pipeline(self._chunks, self._options.moe_aux_loss_coeff)
         if device.has_values():
             self._load()
@@ -130,7 +143,7 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
             self._stashed_gradients.restore()
             self._choose_recomputing(packs)
         adapters = self.lora_adapters
-        with adapters.training(self._steps) if adapters and pass_options.backward else nullcontext():
+        with adapters.dropout.during(self._steps) if adapters and pass_options.backward else nullcontext():
             if packs:
                 self._pipeline.run(packs, pass_options, loss_for)
 
@@ -147,8 +160,7 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
                 yield from weight.shards(weight.tensor)
 
     def export_shards(self) -> Iterator[Shard]:
-        exact = self.lora_adapters is None or self.dtype == torch.float32
-        return self._merged_shards(None if exact else self.setup.pretrained.weight_files("model").fill)
+        return self._merged_shards(exact=self.dtype != torch.float32)
 
     def weights_written(self) -> None:
         self._optimizer.copy_masters_to_model()
@@ -183,23 +195,20 @@ class MegatronWorker(MegatronCheckpointEngineSendMixin, PolicyWorker):
             weights = [weight.tensor for weight in self._weights]
             self._stashed_model.put(_on_gpu(weights + self._optimizer.master_tensors()))
 
-    def close(self) -> None:
-        super().close()
-        self._resources.close()
-
     def _shards_to_send(self) -> Iterator[Shard]:
-        return self._merged_shards(None)
+        return self._merged_shards(exact=False)
 
-    def _merged_shards(self, read_original: Callable[[Sequence[Shard]], None] | None) -> Iterator[Shard]:
+    def _merged_shards(self, exact: bool) -> Iterator[Shard]:
         if (adapters := self.lora_adapters) is None:
             return self.weight_shards()
         base = (shard for shard in self.weight_shards() if shard.frozen)
+        read_original = self.setup.pretrained.weight_files("model").fill if exact else None
         return adapters.merged(base, self.reference_shards(), read_original)
 
     def _choose_recomputing(self, packs: Sequence[Pack]) -> None:
         if self.memory is not None:
-            needed = torch.tensor(int(self.recomputes(packs)), device=self.device)
-            dist.all_reduce(needed, dist.ReduceOp.MAX)  # A layer's experts would call on other replicas again.
+            # All ranks or none, since a layer's experts would call on other replicas again.
+            needed = self.agree(int(self.recomputes(packs)), dist.ReduceOp.MAX)
             model = self._stages[0].config  # Megatron reads these in each pass.
             model.recompute_method, model.recompute_num_layers = "uniform", 1
             model.recompute_granularity = "full" if needed else None
