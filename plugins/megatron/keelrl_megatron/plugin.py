@@ -20,11 +20,9 @@ def keelrl_config_sections() -> dict[str, str]:
 
 @hookimpl
 def keelrl_megatron_families() -> dict[str, str]:
-    modules = {
-        **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), "builtin"),
-        **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "gpt_oss", "deepseek_v3"), "mixtures"),
-    }
-    return {name: f"keelrl_megatron.families.{module}:{name.upper()}" for name, module in modules.items()}
+    dense = ("llama", "mistral", "qwen2", "qwen3")
+    mixtures = ("mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "gpt_oss", "deepseek_v3")
+    return {name: f"keelrl_megatron.families.builtin:{name.upper()}" for name in (*dense, *mixtures)}
 
 
 @hookimpl

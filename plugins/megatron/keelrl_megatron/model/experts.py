@@ -1,4 +1,4 @@
-"""A rank's experts in two grouped matmuls, where Megatron's own module has two matmuls for each."""
+"""A rank's experts, and how tokens reach them when all are on this rank."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,6 +8,7 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor, nn
 from torch.nn.functional import grouped_mm
 
@@ -18,7 +19,10 @@ _ALIGNMENT = 16  # `grouped_mm` needs rows of a multiple of this many bytes.
 
 
 class GroupedExperts(SequentialMLP):  # type: ignore[misc]
-    """Each expert keeps its own layers, so that families, adapters and quantizers find them under Megatron's names."""
+    """Two grouped matmuls, where Megatron's own module has two matmuls for each expert.
+
+    Each expert keeps its own layers, so that families, adapters and quantizers find them under Megatron's names.
+    """
 
     def forward(self, rows: Tensor, rows_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         if not (len(rows) and self.can_group()):
@@ -50,6 +54,52 @@ class GroupedExperts(SequentialMLP):  # type: ignore[misc]
         gate, up = _linear(rows, ends, [expert.linear_fc1 for expert in experts]).chunk(2, dim=-1)
         hidden = (self.config.activation_func(gate) * up * weights[:, None]).to(rows.dtype)
         return _linear(hidden, ends, [expert.linear_fc2 for expert in experts])
+
+
+class BiasedExperts(SequentialMLP):  # type: ignore[misc]
+    """gpt-oss's experts, with biases and a clamped SwiGLU, whose gate and up features alternate as in the files.
+
+    Megatron cannot split an expert that has biases, so each tensor-parallel rank runs whole ones on its own tokens.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        for parameter in self.parameters():
+            # Their gradients are summed over all ranks that hold the same experts, and only there. Megatron sees to
+            # that only under expert parallelism.
+            vars(parameter).update(allreduce=False, sequence_parallel=False)
+
+    def forward(self, states: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        limit, outputs = self.config.activation_func_clamp_value, []
+        for expert, tokens in zip(self.local_experts, states.split_with_sizes(tokens_per_expert.tolist()), strict=True):
+            both = torch.add(*expert.linear_fc1(tokens))
+            gate, up = both[:, 0::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
+            outputs.append(torch.add(*expert.linear_fc2(gate * torch.sigmoid(1.702 * gate) * (up + 1))))
+        return (torch.cat(outputs) * weights[:, None]).to(states.dtype), None
+
+
+class LocalMixture(MoELayer):  # type: ignore[misc]
+    """Sorts the tokens by expert on the device. Megatron's dispatcher would make the host wait for the counts."""
+
+    def forward(self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_unused: Any) -> tuple[Tensor, None]:
+        weights, chosen = self.router(hidden_states, padding_mask)
+        choices = self.config.moe_router_topk
+        experts = chosen.to(torch.uint8).topk(choices).indices
+        order = experts.flatten().argsort(stable=True)
+        rows = hidden_states.flatten(0, -2).index_select(0, order // choices)
+        outputs, _ = self.experts(rows, chosen.sum(0), weights.gather(1, experts).flatten().index_select(0, order))
+        output = outputs.index_select(0, order.argsort()).unflatten(0, (-1, choices)).sum(1).view_as(hidden_states)
+        return output + self.shared_experts(hidden_states) if self.use_shared_expert else output, None
+
+    def stays_on_device(self) -> bool:
+        """Experts that run one by one still need their counts on the host."""
+        return isinstance(self.experts, GroupedExperts) and self.experts.can_group()
+
+
+def only_sorts(config: Any) -> bool:
+    """Say whether Megatron's dispatcher would do no more than sort a rank's own tokens."""
+    alone = config.tensor_model_parallel_size == config.expert_model_parallel_size == 1
+    return alone and not (config.moe_latent_size or config.moe_shared_expert_overlap)
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -22,8 +22,7 @@ from torch import nn
 
 from keelrl_megatron import compat
 from keelrl_megatron.model.attention import GroupedAttention, LatentAttention, StepAttention
-from keelrl_megatron.model.biased_experts import BiasedExperts
-from keelrl_megatron.model.experts import GroupedExperts
+from keelrl_megatron.model.experts import BiasedExperts, GroupedExperts
 from keelrl_megatron.model.layer import PackedLayer
 from keelrl_megatron.model.router import Router
 
