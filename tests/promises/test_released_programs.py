@@ -67,8 +67,15 @@ def test_every_moved_module_leads_somewhere():
     from keelrl.toolkit.stems import StemKeys
 
     assert StemKeys is PrefixKeys
-    for module, old in (("keelrl.toolkit.clusters.ray.crew", "Crew"), ("keelrl_dtensor.tensors", "stored_tensors")):
+    homes = {
+        "Crew": "keelrl.toolkit.clusters.ray.crew",
+        "stored_tensors": "keelrl_dtensor.tensors",
+        "Audience": "keelrl.refit.planner",
+        "Duty": "keelrl.refit.plan",
+    }
+    for old, module in homes.items():
         assert getattr(importlib.import_module(module), old).__name__ == NAMES[old]
+        assert not hasattr(importlib.import_module(module), "VarlenLayout")
     with pytest.raises(ImportError, match="NoSuchName"):
         from keelrl.toolkit.stems import NoSuchName  # noqa: F401
 

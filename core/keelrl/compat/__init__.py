@@ -1,6 +1,7 @@
 """Keep the released names in `table` working. Importing `keelrl` makes the moved modules importable."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -23,7 +24,7 @@ def moved_names(module: str) -> Callable[[str], Any]:
         is_submodule = f"{module}.{name}" in MODULES or _exists(name, vars(sys.modules[module]).get("__path__", ()))
         if not name.startswith("__") and not is_submodule:
             for home in map(import_module, MODULES.get(module, "").split()):
-                if hasattr(home, NAMES.get(name, name)):
+                if (home.__name__ != module or name in NAMES) and hasattr(home, NAMES.get(name, name)):
                     return getattr(home, NAMES.get(name, name))
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
@@ -31,17 +32,23 @@ def moved_names(module: str) -> Callable[[str], Any]:
 
 
 def renamed_members(cls: Class) -> Class:
-    """Give a class its released attributes and constructor keywords."""
-    renamed, construct = MEMBERS[cls.__name__], vars(cls)["__init__"]
-
-    @functools.wraps(construct)
-    def init(self: object, *args: Any, **keywords: Any) -> None:
-        construct(self, *args, **{renamed.get(key, key): value for key, value in keywords.items()})
-
-    aliases = {old: property(attrgetter(new)) for old, new in renamed.items() if hasattr(cls, new)}
-    for name, member in {"__init__": init, **aliases}.items():
-        setattr(cls, name, member)
+    """Give a class its released attributes, and its methods their released keywords."""
+    renamed = MEMBERS[cls.__name__]
+    for name, member in list(vars(cls).items()):
+        if inspect.isfunction(member) and inspect.signature(member).parameters.keys() & renamed.values():
+            setattr(cls, name, _with_old_keywords(member, renamed))
+    for old, new in renamed.items():
+        if hasattr(cls, new):
+            setattr(cls, old, property(attrgetter(new)))
     return cls
+
+
+def _with_old_keywords(method: Callable[..., Any], renamed: dict[str, str]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(*args: Any, **keywords: Any) -> Any:
+        return method(*args, **{renamed.get(key, key): value for key, value in keywords.items()})
+
+    return call
 
 
 def _exists(name: str, path: Sequence[str] | None) -> bool:

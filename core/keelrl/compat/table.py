@@ -7,6 +7,9 @@ MODULES = {
     "keelrl.hf_config": "keelrl.flops.hf_config",
     "keelrl.inventory": "keelrl.cli.inventory",
     "keelrl.refit": "keelrl.policy.separate keelrl.policy.sharing",
+    "keelrl.refit.endpoint": "keelrl.toolkit.clusters.failures",
+    "keelrl.refit.plan": "keelrl.refit.plan",
+    "keelrl.refit.planner": "keelrl.refit.planner",
     "keelrl.refit.separate": "keelrl.policy.separate",
     "keelrl.refit.sharing": "keelrl.policy.sharing",
     "keelrl.toolkit.attention": "keelrl.toolkit.attention.tree",
@@ -42,7 +45,7 @@ MODULES = {
     "keelrl_dtensor.cpu_linears": "keelrl.toolkit.cpu.layers",
     "keelrl_dtensor.experts": "keelrl_dtensor.model.experts",
     "keelrl_dtensor.loading": "keelrl_dtensor.weights.loading",
-    "keelrl_dtensor.lora": "keelrl_dtensor.weights.lora",
+    "keelrl_dtensor.lora": "keelrl_dtensor.weights.lora keelrl.toolkit.lora",
     "keelrl_dtensor.mesh": "keelrl_dtensor.parallel.mesh",
     "keelrl_dtensor.optimizer": "keelrl_dtensor.weights.optimizer",
     "keelrl_dtensor.plain_decoder": "keelrl_dtensor.model.plain_decoder",
@@ -86,6 +89,7 @@ MODULES = {
     "keelrl_train.rendering": "keelrl_train.data.rendering",
     "keelrl_train.rewards": "keelrl_train.rollout.rewards",
     "keelrl_train.rewards.builtin": "keelrl_train.rollout.rewards.builtin",
+    "keelrl_train.rewards.calling": "keelrl_train.deadlines",
     "keelrl_train.rewards.scoring": "keelrl_train.rollout.rewards.scoring",
     "keelrl_train.trackers": "keelrl_train.run.trackers",
     "keelrl_train.workers": "keelrl_train.run.workers",
@@ -93,7 +97,9 @@ MODULES = {
 """A released module, and the modules that now hold its names."""
 
 NAMES = {
+    "Audience": "ReceiverGroup",
     "Crew": "ActorGroup",
+    "Duty": "SendTask",
     "stored_tensors": "model_tensors",
     "StemKeys": "PrefixKeys",
     "with_stems": "with_shared_prefixes",
@@ -105,6 +111,7 @@ MEMBERS = {
     "Pack": {"stem": "shared_prefix", "stem_length": "prefix_length"},
     "PackPart": {"stem_keys": "prefix_keys"},
     "Placement": {"keeps_stems": "keeps_prefixes"},
+    "PrefixKeys": {"stem": "prefix"},
     "TreeAttention": {"stem_keys": "prefix_keys"},
 }
-"""By class, its renamed attributes and constructor keywords."""
+"""By class, its renamed attributes and keywords."""

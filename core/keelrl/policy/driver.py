@@ -88,8 +88,7 @@ class Policy(PolicyInterface, GenerationInterface):
         startup.check_config(self.config, self.pretrained, self.tokenizer)
         weights, moments = (None if at is None else checkpoint.absolute(at) for at in (weights_path, optimizer_path))
         saved = checkpoint.Saved() if weights is None else checkpoint.inspect(weights, moments)
-        self.optimizer_steps = saved.progress.optimizer_steps
-        """The steps taken so far, with those of the checkpoint that the optimizer came from."""
+        self._optimizer_steps = saved.progress.optimizer_steps
         self._requests = RequestMaker(self.config, self.pretrained, self.tokenizer, saved.progress.generate_calls)
 
         make_worker = WithEnvironment(partial(self.worker_class, self._setup), self.worker_environment())
@@ -134,6 +133,11 @@ class Policy(PolicyInterface, GenerationInterface):
     def worker_environment(self) -> Mapping[str, str]:
         """Return variables that a Ray worker must have before it starts CUDA. Those that its node sets win."""
         return {}
+
+    @property
+    def optimizer_steps(self) -> int:
+        """The steps taken so far, with those of the checkpoint that the optimizer came from."""
+        return self._optimizer_steps
 
     def get_logprobs(self, data: Batch, temperature: float | None = None, scored_only: bool = False) -> Data:
         """See `PolicyInterface`. With `scored_only`, what the batch's masks leave out is 0 and is not computed."""
@@ -207,7 +211,7 @@ class Policy(PolicyInterface, GenerationInterface):
             with self._turn():
                 if call.step(rows, lr=self.config.optimizer.lr * self.config.scheduler.factor(self.optimizer_steps)):
                     self.weights_version += 1
-                    self.optimizer_steps += 1
+                    self._optimizer_steps += 1
         return call.results(self._meter, batch["input_lengths"].tolist())
 
     def generate(

@@ -7,7 +7,10 @@ from typing import NamedTuple
 import attrs
 import torch
 
+from keelrl.compat import moved_names
 from keelrl.layout import Box
+
+__getattr__ = moved_names(__name__)
 
 
 class Cell(NamedTuple):
@@ -67,7 +70,7 @@ class SendTask(NamedTuple):
     transfer: Transfer
     sender: int
     channel: int
-    turn: int
+    turn: int = 0
     """How many boxes of this tensor its sender gathers before this one. All senders gather their first at once."""
 
 

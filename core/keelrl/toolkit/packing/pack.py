@@ -103,12 +103,12 @@ class Pack:
             return 0
         return min([int(self.targets.sources[0]), *(branch.shared for branch in self.growing_branches()[1:])])
 
-    def after(self, prefix: "Pack") -> "Pack":
-        """Leave out the first tokens, which `prefix` has."""
-        count = len(prefix)
+    def after(self, shared_prefix: "Pack") -> "Pack":
+        """Leave out the first tokens, which `shared_prefix` has."""
+        count = len(shared_prefix)
         branches = [Branch(each.path - count, min(max(each.shared, count), len(each.path))) for each in self.branches]
         targets = attrs.evolve(self.targets, sources=self.targets.sources - count)
-        return Pack(self.tokens[count:], self.positions[count:], branches, targets, self.cells, prefix)
+        return Pack(self.tokens[count:], self.positions[count:], branches, targets, self.cells, shared_prefix)
 
     def spans(self) -> list[tuple[int, int]]:
         """Return the first and the end position of each run of tokens that is computed."""

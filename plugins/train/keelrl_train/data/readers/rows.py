@@ -19,7 +19,7 @@ NumberedRow = tuple[int, dict[str, Any]]
 class Rows(ABC):
     """A data set that stays on disk and gives any row at once. Each row has every column, None where it had none."""
 
-    def __init__(self, source: str, columns: Sequence[str], length: int, fingerprint: str) -> None:
+    def __init__(self, source: str, columns: Sequence[str], length: int, fingerprint: str = "") -> None:
         if not length:
             raise DataError(f"{source} has no rows.")
         self.source, self._length, self._fingerprint = source, length, fingerprint
