@@ -12,8 +12,9 @@ from keelrl_train.algorithms import Algorithm, Inputs, StepReport, make_algorith
 from keelrl_train.config.loading import ConfigSource, load_config
 from keelrl_train.config.sections import TrainConfig
 from keelrl_train.run.callbacks import Callbacks, Run, load_callbacks
-from keelrl_train.run.checkpoints import Checkpoints, export, require_export_dtype
+from keelrl_train.run.checkpoints import Checkpoints
 from keelrl_train.run.display import Display
+from keelrl_train.run.exports import export, require_export_dtype
 from keelrl_train.run.folder import RunFolder, claim_folder, require_usable
 from keelrl_train.run.journal import Journal
 from keelrl_train.run.monitors import monitors, warn_if_nothing_was_learned

@@ -49,7 +49,10 @@ class Supervised(Algorithm):
         self.held_out_task = inputs.task(inputs.held_out) if inputs.held_out and is_scored else None
 
     def layout(self, split: Split) -> Layout:
-        """Return what reads a row's samples, by the split's columns. Every row must pass it before the start."""
+        """Return what reads a row's samples, by the split's columns. Every row must pass it before the start.
+
+        A subclass that tokenizes its rows in its own way overrides `encoder` instead.
+        """
         return lambda row: ()
 
     def encoder(self, split: Split) -> Encoder:

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -13,11 +12,17 @@ from attrs import field
 from keelrl.schema import KeyProblem, positive, structure
 
 
-@dataclass(frozen=True, repr=False)
 class InMemory:
     """A `Dataset` or a list of dicts. Wrapped, it is neither copied with the config nor written to `run.json`."""
 
-    rows: Any  # Not in an attrs class, which `unstructure` would look into.
+    def __init__(self, rows: Any) -> None:
+        self.rows = rows
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, InMemory) and other.rows is self.rows
+
+    def __hash__(self) -> int:
+        return id(self.rows)
 
 
 def one_source(value: Any, key: str = "source") -> str | InMemory:

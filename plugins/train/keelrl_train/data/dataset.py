@@ -57,7 +57,7 @@ class Split(Sequence[Row]):
     @classmethod
     def mix(cls, sources: Sequence[Source], config: DataConfig) -> "Split":
         rows = MixedRows(sources, config)
-        return cls(rows.source, rows, range(len(rows)), sources)
+        return cls(rows.source, rows, range(len(rows)), tuple(sources))
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -1,4 +1,4 @@
-"""What answers the model in one episode: nothing, an environment's `step`, or tools."""
+"""The rules of a task's episodes, and what answers the model in each: nothing, an environment's `step`, or tools."""
 
 import inspect
 import logging

@@ -1,4 +1,4 @@
-"""A run's checkpoints and exports. A folder is named `step-N` only while it is whole, so a kill can come any time."""
+"""A run's checkpoints. A folder is named `step-N` only while it is whole, so a kill can come at any moment."""
 
 import hashlib
 import json
@@ -8,17 +8,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import attrs
-import torch
 
-from keelrl import CheckpointError, ConfigError, Policy, load_backend
+from keelrl import CheckpointError, Policy
 from keelrl.toolkit import checkpoint
 from keelrl.toolkit.threads import start_thread
-from keelrl_train.config.sections import TrainConfig
 
 LOGGER = logging.getLogger("keelrl.train")
 
@@ -105,19 +102,6 @@ def saved_steps(folder: Path) -> list[Path]:
 
 def step_of(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
-
-
-def require_export_dtype(config: TrainConfig) -> None:
-    """Refuse now what would fail after the last step. The interface's `export_hf` takes only a path."""
-    if config.export_dtype != "float32" and "dtype" not in signature(load_backend(config.backend).export_hf).parameters:
-        raise ConfigError(f"export_dtype: the {config.backend} backend cannot choose the type of an export.")
-
-
-def export(policy: Policy, config: TrainConfig, path: Path) -> None:
-    if config.export_dtype == "float32":
-        policy.export_hf(path)
-    else:
-        policy.export_hf(path, dtype=getattr(torch, config.export_dtype))
 
 
 def _read(folder: Path) -> Start:

@@ -11,7 +11,7 @@ from keelrl import ConfigError
 from keelrl.schema import suggest
 from keelrl_train.config.sections import FAMILY, BestConfig, EarlyStoppingConfig, TrainConfig
 from keelrl_train.run.callbacks import Run
-from keelrl_train.run.checkpoints import export
+from keelrl_train.run.exports import export
 
 LOGGER = logging.getLogger("keelrl.train")
 

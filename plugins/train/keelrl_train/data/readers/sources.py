@@ -1,12 +1,8 @@
 """Tell a file from a hub name, and pick its reader."""
 
-import copy
 import difflib
-import hashlib
-import json
 import os
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +12,9 @@ from keelrl import DataError
 from keelrl.errors import describe
 from keelrl.schema import suggest
 from keelrl.toolkit.text import open_text
-from keelrl_train.data.readers.arrow_rows import (
-    DatasetRows,
-    ParquetRows,
-    TextRows,
-    digest_of_files,
-    with_plain_messages,
-)
+from keelrl_train.data.readers.arrow_rows import DatasetRows, ParquetRows, TextRows, digest_of_files
 from keelrl_train.data.readers.json_rows import json_rows
+from keelrl_train.data.readers.memory_rows import ListRows, dataset_rows
 from keelrl_train.data.readers.rows import Rows
 from keelrl_train.data.readers.table_rows import table_rows
 
@@ -32,22 +23,6 @@ _COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
 _FILE_SUFFIXES = {*_READERS, *_COMPRESSED, ".parquet", ".txt", ".xlsx", ".xls", ".zip", ".arrow"}
 _DATA_SET = re.compile(r"(?P<name>.+?)(?::(?P<subset>[\w.+-]+))?(?:@(?P<split>[\w.-]+))?", re.DOTALL)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-
-
-class ListRows(Rows):
-    """Each row is read as a copy, so that a reward cannot change the data."""
-
-    def __init__(self, rows: Sequence[Any]) -> None:
-        for number, row in enumerate(rows, 1):
-            if not isinstance(row, Mapping):
-                advice = "A mixture is a mapping of names to sources."
-                raise DataError(f"Row {number} of the list must be a dict, not {row!r:.60}. {advice}")
-        self._rows = list(rows)
-        columns = dict.fromkeys(name for row in rows for name in row)
-        super().__init__("the list", list(columns), len(rows), _digest_of(rows))
-
-    def _read(self, position: int) -> dict[str, Any]:
-        return copy.deepcopy(dict(self._rows[position]))
 
 
 def open_rows(source: Any, *, split: str | None = None) -> Rows:
@@ -59,11 +34,9 @@ def open_rows(source: Any, *, split: str | None = None) -> Rows:
     if isinstance(source, list | tuple):
         return ListRows(source)
     if isinstance(source, dict):
-        source = source[_choose(split, source, "The DatasetDict")]
+        return dataset_rows(source[_choose(split, source, "The DatasetDict")])
     if not isinstance(source, str | os.PathLike):
-        dataset = source if source.format["type"] == "custom" else source.with_format(None)
-        # The library's own fingerprint may differ from one process to the next.
-        return DatasetRows("the Dataset", dataset, _digest_of(map(with_plain_messages, dataset)))
+        return dataset_rows(source)
     parts = _DATA_SET.fullmatch(os.fspath(source))
     if parts is None:
         raise DataError("The name of a data file is empty.")
@@ -123,14 +96,3 @@ def _no_such_file(path: Path) -> DataError:
     for nearest in difflib.get_close_matches(path.name, neighbours, n=1):
         advice = f" Did you mean {path.parent / nearest}?"
     return DataError(f"There is no file {path}{'' if path.is_absolute() else f' in {Path.cwd()}'}.{advice}")
-
-
-def _digest_of(rows: Any) -> str:
-    digest = hashlib.sha256()
-    for row in rows:
-        digest.update(json.dumps(dict(row), default=_as_json, skipkeys=True).encode())
-    return digest.hexdigest()
-
-
-def _as_json(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

@@ -1,0 +1,22 @@
+"""Export a run's model in the type that `export_dtype` names."""
+
+from inspect import signature
+from pathlib import Path
+
+import torch
+
+from keelrl import ConfigError, Policy, load_backend
+from keelrl_train.config.sections import TrainConfig
+
+
+def require_export_dtype(config: TrainConfig) -> None:
+    """Refuse now what would fail after the last step. The interface's `export_hf` takes only a path."""
+    if config.export_dtype != "float32" and "dtype" not in signature(load_backend(config.backend).export_hf).parameters:
+        raise ConfigError(f"export_dtype: the {config.backend} backend cannot choose the type of an export.")
+
+
+def export(policy: Policy, config: TrainConfig, path: Path) -> None:
+    if config.export_dtype == "float32":
+        policy.export_hf(path)
+    else:
+        policy.export_hf(path, dtype=getattr(torch, config.export_dtype))
