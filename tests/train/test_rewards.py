@@ -3,6 +3,7 @@ import signal
 import threading
 from contextlib import closing
 
+import loky
 import numpy
 import pytest
 import torch
@@ -11,7 +12,9 @@ from keelrl import ConfigError, DataError, PluginError
 from keelrl_train.config.sections import RewardConfig
 from keelrl_train.data.dataset import Split
 from keelrl_train.rollout.rewards import builtin
+from keelrl_train.rollout.rewards.processes import GraderProcesses
 from keelrl_train.rollout.rewards.scoring import Reward
+from keelrl_train.rollout.rewards.styles import Call
 from tests.train.support import write_jsonl
 
 COLUMNS = {"prompts": ["p", "q"], "completions": ["1", "2"], "completion_ids": [[1], [2]], "gold": ["1", "3"]}
@@ -160,3 +163,21 @@ def test_a_graders_processes_last_until_it_is_closed_and_then_start_anew(tmp_pat
             pids.append({total for _ in range(2) for total, _ in reward.score(COLUMNS)})
     assert [len(each) for each in pids] == [1, 1]
     assert pids[0] != pids[1]
+
+
+@pytest.mark.slow
+def test_a_grader_that_is_closed_as_its_process_is_about_to_start_never_runs(tmp_path, monkeypatch):
+    (tmp_path / "grader.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\ngrade = lambda: [1]\n")
+    graders = GraderProcesses(RewardConfig(function=f"{tmp_path}/grader.py:grade", processes=1))
+    start, submitted = loky.ProcessPoolExecutor, threading.Event()
+
+    def close_first(workers):
+        submitted.wait()
+        graders.close()
+        return start(workers)
+
+    monkeypatch.setattr(loky, "ProcessPoolExecutor", close_first)
+    outcome = graders.submit(Call("The grader", {}, 1))
+    submitted.set()
+    assert outcome.result() is None
+    assert not (tmp_path / "ran").exists()

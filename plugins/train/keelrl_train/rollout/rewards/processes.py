@@ -34,7 +34,7 @@ class GraderProcesses:
     def submit(self, call: Call) -> Future[Outcome | None]:
         """The outcome is None if the process crashed or hung."""
         self._threads = self._threads or ThreadPoolExecutor(self._config.processes, "keelrl-grader")
-        return self._threads.submit(self._call, call, random.getrandbits(32))
+        return self._threads.submit(self._call, self._threads, call, random.getrandbits(32))
 
     def close(self) -> None:
         if self._threads is not None:
@@ -43,11 +43,14 @@ class GraderProcesses:
         for thread in list(self._executors):
             self._end(thread)
 
-    def _call(self, call: Call, seed: int) -> Outcome | None:
+    def _call(self, threads: ThreadPoolExecutor, call: Call, seed: int) -> Outcome | None:
         thread, seconds = threading.current_thread(), self._config.timeout_seconds
         with blamed(f"{call.who}, on its way to or from a process,"):
             if (executor := self._executors.get(thread)) is None:
                 executor = self._executors[thread] = loky.ProcessPoolExecutor(1)
+                if self._threads is not threads:  # `close` has come meanwhile, and may have missed this one.
+                    self._end(thread)
+                    return None
                 executor.submit(_load, self._config.function).result()  # Its imports do not count against the deadline.
             try:
                 outcome: Outcome = executor.submit(_run, call, seed).result(seconds)
