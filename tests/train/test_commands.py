@@ -14,8 +14,8 @@ import keelrl
 from keelrl import ConfigError
 from keelrl.cli.app import main
 from keelrl_train import evaluate, train
+from keelrl_train.evaluation import _settings
 from keelrl_train.rollout.measuring import pass_at
-from keelrl_train.serving import open_model
 from tests.train.support import EXAMPLES, read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -181,26 +181,14 @@ def test_eval_does_not_take_an_earlier_export_for_a_run_that_has_gone_on(setting
     assert evaluate(run / "final", reward="exact")["rows"] == 2
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_an_export_keeps_the_section_of_its_generator_if_that_fits_one_rank(settings, monkeypatch, caplog, ranks):
-    run = train(settings(data={"eval": 2}, reward="exact", steps=1)).output_dir
+def test_an_export_keeps_the_keys_of_vllm_that_are_not_about_the_cluster(settings):
+    run = train(settings(steps=1)).output_dir
     record = json.loads((run / "run.json").read_text())
-    record["config"]["policy"]["generation"]["backend"] = "vllm"
-    record["config"]["policy"]["vllm"] = {"tensor_parallel_size": ranks, "engine_kwargs": {"kv_cache_dtype": "fp8"}}
+    kept = {"enforce_eager": True, "engine_kwargs": {"kv_cache_dtype": "fp8"}}
+    record["config"]["policy"]["vllm"] = kept | {"tensor_parallel_size": 2, "gpu_memory_utilization": 0.95}
     (run / "run.json").write_text(json.dumps(record))
-    started = []
-
-    def start_policy(_backend, _cluster, config, **_):
-        started.append(config.to_dict().get("vllm", {}).get("engine_kwargs"))
-        raise InterruptedError
-
-    monkeypatch.setattr("keelrl_train.run.workers.start_policy", start_policy)
-    with pytest.raises(InterruptedError):
-        evaluate(run)
-    with pytest.raises(InterruptedError), open_model(run / "final"):
-        pass
-    assert started == [{"kv_cache_dtype": "fp8"} if ranks == 1 else None] * 2
-    assert ("policy.vllm is left out" in caplog.text) == (ranks > 1)
+    keys, _ = _settings(str(run), ["policy.vllm.sleep_level=1"])
+    assert keys["policy"]["vllm"] == kept | {"sleep_level": 1}
 
 
 def test_eval_needs_rows(model):

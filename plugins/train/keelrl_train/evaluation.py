@@ -9,8 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from keelrl import ConfigError, Policy, PolicyConfig, discovery, load_generator
-from keelrl.refit import RolloutGenerator
+from keelrl import ConfigError, Policy, discovery
 from keelrl.schema import suggest
 from keelrl.toolkit.hf import Pretrained
 from keelrl_train.config.files import apply_overrides
@@ -58,10 +57,12 @@ def evaluate(
         settings = merge(settings, {"data": {"train": source, "eval": source}})
     if not isinstance(settings.get("data"), Mapping) or settings["data"].get("eval") is None:
         raise ConfigError("There is nothing to evaluate on. Name the rows with --data, or with data.eval.")
-    config, pretrained, renderer = _open(settings)
+    config = _config(settings)
+    held_out, pretrained = open_held_out(config.data), Pretrained.open(config.policy)
+    renderer = Renderer.of(pretrained, config.data)
     reward = config.reward if config.reward or config.is_multi_turn else [RewardConfig(function="exact")]
     progress = Progress()
-    task = Task(open_held_out(config.data), renderer, pretrained.max_length, reward, config, progress)
+    task = Task(held_out, renderer, pretrained.max_length, reward, config, progress)
     labels = [one.label for one in task.reward.terms]
     if term is not None and term.partition("/")[0] not in labels and term not in labels and not config.is_multi_turn:
         raise _no_such_term(term, labels)
@@ -96,16 +97,17 @@ def open_model(model: str | os.PathLike[str], /, *overrides: str) -> Iterator[tu
     settings, checkpoint = _settings(os.fspath(model), overrides)
     if "data" not in settings:  # It is no run, so nothing says how long its replies are.
         settings = merge({"policy": {"generation": {"max_new_tokens": SERVED_REPLY_TOKENS}}}, settings)
-    config, pretrained, renderer = _open(settings)
+    config = _config(settings)
+    pretrained = Pretrained.open(config.policy)
+    renderer = Renderer.of(pretrained, config.data)
     with _sampling_policy(config, checkpoint, renderer) as policy:
         yield ChatModel(os.fspath(model), renderer, pretrained.max_length, config.policy.generation), policy
 
 
-def _open(settings: Mapping[str, Any]) -> tuple[TrainConfig, Pretrained, Renderer]:
+def _config(settings: Mapping[str, Any]) -> TrainConfig:
     config = TrainConfig.from_dict(merge({"data": {"train": ""}}, settings))
     require_plugins(config)
-    pretrained = Pretrained.open(config.policy)
-    return config, pretrained, Renderer.of(pretrained, config.data)
+    return config
 
 
 @contextmanager
@@ -145,13 +147,6 @@ def _settings(model: str, overrides: Sequence[str]) -> tuple[Mapping[str, Any], 
 def _exported(policy: Mapping[str, Any], final: str) -> dict[str, Any]:
     """Return the policy keys of a run's export. It runs on one rank, and its weights hold any adapters."""
     keys = {key: policy[key] for key in _KEPT_FOR_AN_EXPORT} | {"model_name": final}
-    name = policy["generation"]["backend"]
-    if name in policy and name in discovery.names("keelrl_generators"):  # The generator's own section.
-        generator, config = load_generator(name), PolicyConfig(final, **{name: policy[name]})
-        if issubclass(generator, RolloutGenerator) and generator.planned_ranks_per_replica(config) > 1:
-            LOGGER.warning("The run's policy.%s is left out, since it needs several ranks.", name)
-        else:
-            keys[name] = policy[name]
     for sections in discovery.hooks().keelrl_export_sections(keys=policy, folder=final):
         keys |= sections
     return keys
