@@ -98,11 +98,11 @@ def test_sft_mixes_layouts_and_measures_each_held_out_set(settings):
 def test_paths_in_a_mixture_are_beside_the_config(tmp_path):
     for name in ("a.jsonl", "grade.py"):
         (tmp_path / name).touch()
-    text = "policy: {model_name: m}\ndata: {train: {a: a.jsonl, b: {source: a.jsonl, reward: ['grade.py:f']}}}"
+    text = "policy: {model_name: m}\ndata: {train: {v1.0: a.jsonl, v2.0: {source: a.jsonl, reward: ['grade.py:f']}}}"
     (tmp_path / "run.yaml").write_text(text)
-    sources = load_config(tmp_path / "run.yaml").data.train
-    assert sources["a"].source == sources["b"].source == str(tmp_path / "a.jsonl")
-    assert sources["b"].reward == [f"{tmp_path}/grade.py:f"]
+    sources = load_config(tmp_path / "run.yaml", data={"train": {"v1.0": {"prompt_key": "q"}}}).data.train
+    assert sources["v1.0"].source == sources["v2.0"].source == str(tmp_path / "a.jsonl")
+    assert sources["v2.0"].reward == [f"{tmp_path}/grade.py:f"]
 
 
 class LeastSeen(RowSampler):

@@ -277,11 +277,11 @@ def test_an_edited_reward_is_pointed_out(settings, tmp_path, caplog):
 def test_an_edited_sampler_or_reward_of_a_source_is_pointed_out(settings, tmp_path, caplog):
     file = tmp_path / "mine.py"
     sums = {"source": settings()["data"]["train"], "reward": f"{file}:grade"}
-    data = {"train": {"sums": sums}, "sampler": f"{file}:admits"}
+    data = {"train": {"sums.v2": sums}, "sampler": f"{file}:admits"}
     for steps in (1, 2):
         file.write_text(f"admits = lambda row, step: {steps}\ngrade = lambda completions: [1] * len(completions)\n")
         train(settings(steps=steps, checkpoint_every=1, data=data))
-    assert "The source of data.train.sums.reward, data.sampler has changed" in caplog.text
+    assert "The source of data.train.sums.v2.reward, data.sampler has changed" in caplog.text
 
 
 @pytest.mark.parametrize(

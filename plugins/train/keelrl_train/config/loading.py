@@ -48,18 +48,23 @@ def read_keys(config: ConfigSource, overrides: Sequence[str] = ()) -> Mapping[st
     return _as_written(config) if isinstance(config, TrainConfig) else config or {}
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any], section: str = "") -> dict[str, Any]:
     """Return `base` with `changes`. Where both have a mapping, the two are merged in turn."""
     merged = dict(base)
     for key, value in changes.items():
-        before, section = base.get(key), f"{prefix}{key}"
+        before, inner = base.get(key), _inside(section, key)
         if key == "reward" and isinstance(value, Mapping) and "model" in value and not isinstance(before, Mapping):
             before = None
-        before = in_full(section, before)
+        before = in_full(inner, before)
         if isinstance(value, Mapping) and isinstance(before, Mapping):
-            value = merge(before, value, f"{section}.")
+            value = merge(before, value, inner)
         merged[key] = value
     return merged
+
+
+def _inside(section: str, name: object) -> str:
+    """Return the dotted key of `name`. A source may be called `qwen2.5`, which is still one level."""
+    return f"{section}.{str(name).replace('.', '_')}".lstrip(".")
 
 
 def _as_written(config: TrainConfig) -> dict[str, Any]:
@@ -76,7 +81,7 @@ def _anchor(value: Any, key: str, folder: Path, overridden: set[str]) -> Any:
     if key in overridden:
         return value
     if isinstance(value, Mapping):
-        return {name: _anchor(item, f"{key}.{name}".lstrip("."), folder, overridden) for name, item in value.items()}
+        return {name: _anchor(item, _inside(key, name), folder, overridden) for name, item in value.items()}
     if isinstance(value, list):
         return [_anchor(item, key, folder, overridden) for item in value]
     key = key.partition(".")[0] if key.startswith("environment_factory.") else key

@@ -21,7 +21,7 @@ Identity = dict[str, dict[str, str]]
 
 _CODE_KEY = re.compile(
     r"\.(function|factory)$|^(loss|advantage|callbacks|tools|environment_factory)\b"
-    r"|^data\.(sampler|(train|eval)\.[^.]+\.reward(\.\d+)?)$"
+    r"|^data\.(sampler|(train|eval)\..+\.reward(\.\d+)?)$"
 )
 
 
