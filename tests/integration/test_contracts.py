@@ -2,12 +2,15 @@
 
 import json
 import sys
+import threading
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import keelrl
 from keelrl.cli import main
+from keelrl.policy import start_policy
 from keelrl_train import train
 from keelrl_train.config.loading import merge
 from tests.integration import plain_plugin
@@ -87,3 +90,26 @@ def test_a_plain_backend_resumes_from_its_own_files(keys):
 def test_what_a_plain_backend_lacks_is_refused_by_name(changes, message, keys):
     with pytest.raises(keelrl.ConfigError, match=message):
         train(keys(backend="plain", **changes))
+
+
+@pytest.mark.parametrize("backend", ["plain", "dtensor"])
+def test_requests_that_arrive_during_a_batch_share_the_next(backend, keys, monkeypatch):
+    sizes, began, go_on = [], threading.Event(), threading.Event()
+    generate = plain_plugin.Generator.generate
+
+    def held(self, data, greedy=False):
+        sizes.append(len(data["input_ids"]))
+        began.set()
+        assert go_on.wait(30), "submit waits for the running batch"
+        return generate(self, data, greedy)
+
+    monkeypatch.setattr(plain_plugin.Generator, "generate", held)
+    config = keelrl.PolicyConfig.from_dict(keys(policy=generator("simple"))["policy"])
+    tokenizer = AutoTokenizer.from_pretrained(config.model_name)
+    with start_policy(backend, keelrl.LocalCluster(), config, tokenizer=tokenizer) as policy:
+        futures = [policy.submit([3, 4], seed=0)]
+        assert began.wait(30)
+        futures += [policy.submit([3, 4], seed=seed) for seed in (1, 2, 3)]
+        go_on.set()
+        assert all(future.result().token_ids for future in futures)
+    assert sizes == [1, 3]

@@ -52,21 +52,24 @@ class ExportedGenerator:
         """Bring the generator to the policy's weights. With `allow_stale`, any version that it has will do."""
         if allow_stale and self.version is not None:
             return
-        with policy.weights_lock, self._lock:
-            if self.version == policy.weights_version:
-                return
-            # A new name each time, since libraries cache by path and may map the earlier files.
-            earlier, self.version = list(self._folder.iterdir()), None
-            export = Path(tempfile.mkdtemp(dir=self._folder)) / "model"
-            policy.export_hf(export)
-            if self._generator is None or not self._generator.load_weights(export):
-                self._stop()
-                keys = policy.config.to_dict()
-                keys.update(model_name=str(export), hf_config_overrides={}, lora=None)  # An export includes those two.
-                self._generator = self._build(self._cluster, PolicyConfig.from_dict(keys), self._tokenizer)
-            self.version = policy.weights_version
-            for folder in earlier:
-                shutil.rmtree(folder)
+        with policy.weights_lock:
+            if self.version != policy.weights_version:  # Outside our lock, which a running batch holds.
+                with self._lock:
+                    self._load_export(policy)
+
+    def _load_export(self, policy: Policy) -> None:
+        # A new name each time, since libraries cache by path and may map the earlier files.
+        earlier, self.version = list(self._folder.iterdir()), None
+        export = Path(tempfile.mkdtemp(dir=self._folder)) / "model"
+        policy.export_hf(export)
+        if self._generator is None or not self._generator.load_weights(export):
+            self._stop()
+            keys = policy.config.to_dict()
+            keys.update(model_name=str(export), hf_config_overrides={}, lora=None)  # An export includes those two.
+            self._generator = self._build(self._cluster, PolicyConfig.from_dict(keys), self._tokenizer)
+        self.version = policy.weights_version
+        for folder in earlier:
+            shutil.rmtree(folder)
 
     def generate(self, data: Batch, greedy: bool, **overrides: Any) -> BatchedDataDict[GenerationOutputSpec]:
         if overrides:
