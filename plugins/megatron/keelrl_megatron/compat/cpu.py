@@ -108,19 +108,12 @@ def _mend(modules: Sequence[ModuleType]) -> None:
             setattr(module, _STAND_IN, cuda_stand_in)
             if code := _Loader(loader.name, loader.path).rewritten_code():
                 replacements |= {_place(inner): inner for inner in _nested(code)}
-    for function in _all_objects() if replacements else ():
+    if not replacements:
+        return
+    gc.unfreeze()  # The collector does not list what is frozen, and vLLM freezes all that was imported before it.
+    for function in gc.get_objects():
         if type(function) is FunctionType and (code := replacements.get(_place(function.__code__))):
             function.__code__ = code
-
-
-def _all_objects() -> list[object]:
-    """The collector does not list what is frozen, and vLLM freezes all that was imported before it."""
-    was_frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    objects = gc.get_objects()
-    if was_frozen:
-        gc.freeze()
-    return objects
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
