@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from keelrl import device
 from keelrl.toolkit.attention import Attention, AttentionOptions
-from keelrl_megatron.model.experts import LocalMixture
+from keelrl_megatron.model.mixture import LocalMixture
 
 
 class NextLogits:

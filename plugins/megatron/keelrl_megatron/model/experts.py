@@ -1,4 +1,4 @@
-"""A rank's experts, and how tokens reach them when all are on this rank."""
+"""A rank's experts."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,7 +8,6 @@ import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor, nn
 from torch.nn.functional import grouped_mm
 
@@ -76,30 +75,6 @@ class BiasedExperts(SequentialMLP):  # type: ignore[misc]
             gate, up = both[:, 0::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
             outputs.append(torch.add(*expert.linear_fc2(gate * torch.sigmoid(1.702 * gate) * (up + 1))))
         return (torch.cat(outputs) * weights[:, None]).to(states.dtype), None
-
-
-class LocalMixture(MoELayer):  # type: ignore[misc]
-    """Sorts the tokens by expert on the device. Megatron's dispatcher would make the host wait for the counts."""
-
-    def forward(self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_unused: Any) -> tuple[Tensor, None]:
-        weights, chosen = self.router(hidden_states, padding_mask)
-        choices = self.config.moe_router_topk
-        experts = chosen.to(torch.uint8).topk(choices).indices
-        order = experts.flatten().argsort(stable=True)
-        rows = hidden_states.flatten(0, -2).index_select(0, order // choices)
-        outputs, _ = self.experts(rows, chosen.sum(0), weights.gather(1, experts).flatten().index_select(0, order))
-        output = outputs.index_select(0, order.argsort()).unflatten(0, (-1, choices)).sum(1).view_as(hidden_states)
-        return output + self.shared_experts(hidden_states) if self.use_shared_expert else output, None
-
-    def stays_on_device(self) -> bool:
-        """Experts that run one by one still need their counts on the host."""
-        return isinstance(self.experts, GroupedExperts) and self.experts.can_group()
-
-
-def only_sorts(config: Any) -> bool:
-    """Say whether Megatron's dispatcher would do no more than sort a rank's own tokens."""
-    alone = config.tensor_model_parallel_size == config.expert_model_parallel_size == 1
-    return alone and not (config.moe_latent_size or config.moe_shared_expert_overlap)
 
 
 def _is_plain(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from keelrl.toolkit.fusion import compiled, rms_norm
 from keelrl_megatron.model.attention import GroupedAttention, Step, StepAttention
-from keelrl_megatron.model.experts import LocalMixture, only_sorts
+from keelrl_megatron.model.mixture import LocalMixture, only_sorts
 from keelrl_megatron.model.parts import CompiledRMSNorm, GatedMLP, gate, is_plain_gate, turn
 from keelrl_megatron.model.projection import Projection, is_changed, project, projection_of
 
