@@ -73,7 +73,7 @@ def _spill(
 ) -> Table:
     def shards() -> Iterator[Shard]:
         exported = worker.export_shards()
-        if source:
+        if source:  # Under the names of its files, so that the export can take their place.
             files = source.weight_files(getattr(worker.modules()[0], "base_model_prefix", "model"))
             exported = (files.place(shard) or shard for shard in exported)
         for shard in exported:

@@ -1,4 +1,4 @@
-"""Read boxes of tensors from a Hugging Face safetensors folder."""
+"""Fill a model's shards from a Hugging Face safetensors folder."""
 
 import json
 import re
