@@ -223,3 +223,32 @@ def test_a_client_that_hangs_up_cancels_its_requests(served, stream):
     connection.close()
     assert all(cancelled.acquire(timeout=60) for _ in requests)
     assert client_of(served.endpoint).models.list().data
+
+
+@pytest.mark.parametrize("keys", [{"top_p": 1e-6}, {"extra_body": {"top_k": 1}}])
+def test_a_cut_to_the_likeliest_token_is_greedy(served, keys):
+    greedy, cut, free = (
+        served.chat(seed=1, **each).choices[0].message.content
+        for each in ({"temperature": 0}, keys, {"extra_body": {"top_k": -1}})
+    )
+    assert greedy == cut != free
+
+
+def test_a_request_can_hold_back_the_end(served_tools):
+    def length(**keys):
+        return served_tools.chat(tools=TOOLS, temperature=0, max_tokens=12, extra_body=keys).usage.completion_tokens
+
+    assert length() < length(min_tokens=length()) <= length(min_tokens=50) == length(ignore_eos=True) == 12
+
+
+def test_the_token_in_route_streams_what_it_gives_whole(served):
+    body = {"token_ids": [0, 7, 9], "sampling_params": {"max_tokens": 6, "seed": 1}}
+    (whole,) = post(served, "/inference/v1/generate", body)[1]["choices"]
+    connection = connect(served)
+    connection.request(
+        "POST", "/inference/v1/generate", json.dumps(body | {"stream": True}), {"Authorization": "Bearer secret"}
+    )
+    *events, done = connection.getresponse().read().decode().strip().split("\n\n")
+    pieces = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
+    assert [id_ for piece in pieces for id_ in piece["token_ids"]] == whole["token_ids"]
+    assert (pieces[-1]["finish_reason"], done) == (whole["finish_reason"], "data: [DONE]")

@@ -113,3 +113,10 @@ def test_requests_that_arrive_during_a_batch_share_the_next(backend, keys, monke
         go_on.set()
         assert all(future.result().token_ids for future in futures)
     assert sizes == [1, 3]
+
+
+def test_a_plain_backend_that_samples_serves_submit(keys):
+    config = keelrl.PolicyConfig.from_dict(keys()["policy"])
+    with start_policy("sampling", keelrl.LocalCluster(), config) as policy:
+        whole = policy.generate(keelrl.BatchedDataDict.from_sequences([[3, 4]]) | {"seeds": torch.tensor([7])})
+        assert [3, 4, *policy.submit([3, 4], seed=7).result(300).token_ids] == whole["output_ids"][0].tolist()

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from safetensors.torch import load_file
 
 import keelrl
 from keelrl import ConfigError, RefitError, WorkerError
+from keelrl.refit import RolloutWorker
 from keelrl.testing.batches import MixedLoss, branching_batch
 from keelrl.testing.oracle import Oracle
+from keelrl_dtensor.generator import HfRolloutWorker
 from tests.integration.refit_support import (
     TRAINING,
     VOCABULARY,
@@ -184,3 +187,32 @@ def test_two_replicas_follow_one_policy_rank_or_two_colocated_ones(tiny, user):
         assert policy.generate(prompts((4,)))["generation_lengths"].shape == (1,)  # One replica has nothing to do.
         (handles,) = policy.get_weights_ipc_handles("model.norm.weight").values()
         assert keelrl.load_transport("ipc").open_shared(handles)["model.norm.weight"].shape == (32,)
+
+
+def test_a_worker_that_can_only_sample_serves_submit(tiny, monkeypatch):
+    monkeypatch.setattr(HfRolloutWorker, "advance", RolloutWorker.advance)
+    data, options = prompts(), [{"temperature": 1.5}, {"greedy": True}]
+    rows = [ids[:length].tolist() for ids, length in zip(data["input_ids"], data["input_lengths"], strict=True)]
+    with start(tiny("llama")) as policy:
+        futures = [list(map(partial(policy.submit, **keys), rows, data["seeds"].tolist())) for keys in options]
+        for keys, submitted in zip(options, futures, strict=True):
+            whole = policy.generate(data, **keys)
+            for index, future in enumerate(submitted):
+                expected = whole["output_ids"][index, : whole["unpadded_sequence_lengths"][index]]
+                assert rows[index] + future.result(300).token_ids == expected.tolist()
+        with pytest.raises(keelrl.KeelError, match="cannot give top_logprobs"):
+            policy.submit(rows[0], top_logprobs=2).result(300)
+
+
+@pytest.mark.parametrize("backend", [None, "hf"])
+def test_moving_memory_ahead_of_time_changes_no_result(tiny, backend):
+    moves = ["prepare_for_training", "prepare_for_lp_inference", "prepare_for_generation", "finish_training"]
+    moves += ["finish_generation", "offload_before_refit", "offload_after_refit"]
+    with start(tiny("llama"), {"backend": backend}) as policy:
+        take_step(policy, oracle := Oracle(policy.config))
+        for move in moves:
+            getattr(policy, move)()
+            output = policy.generate(prompts())
+            assert logprob_error(output, oracle.logprobs(as_batch(output))) < 1e-4
+            getattr(policy, move)()
+            assert logprob_error(output, policy.get_logprobs(as_batch(output))["logprobs"]) < 1e-4

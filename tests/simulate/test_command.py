@@ -63,6 +63,14 @@ def test_a_job_that_does_not_fit_is_told_a_key_that_makes_it(wide):
     assert report["host_bytes"] >= 4 * WIDE_BYTES
 
 
+@pytest.mark.acceptance
+def test_a_job_that_no_key_makes_fit_is_told_how_many_gpus_do(wide):
+    arguments = (wide, "lora.rank=16", "--gpu", "3GB", *SMALL)
+    advice = report_of(*arguments)["advice"]
+    assert advice.startswith("--gpus")
+    assert report_of(*arguments, *advice.split())["fits"]
+
+
 @pytest.mark.filterwarnings("error:FSDP2-wrapped module")
 def test_fsdp_divides_the_state_and_the_sampler_gathers_the_weights(wide):
     phases = report_of(wide, "--gpu", "H100", "--gpus", 4, *SMALL)["phases"]
@@ -94,6 +102,13 @@ def test_a_runs_file_gives_the_sizes_and_takes_its_own_keys(tmp_path):
 def test_supervised_runs_do_not_sample():
     sft, dpo = (jobs.of_run(str(EXAMPLES / f"{name}.yaml"), [], 1) for name in ("sft", "dpo"))
     assert [(job.samples, job.paired, job.reference) for job in (sft, dpo)] == [(0, 0, 0), (0, 1, 1)]
+
+
+def test_a_dpo_step_is_rehearsed_at_the_longest_rows(tmp_path):
+    keys = (f"policy.model_name={config_only(tmp_path)}", "policy.max_total_sequence_length=64")
+    report = report_of(EXAMPLES / "dpo.yaml", *keys, "--gpu", "H100")
+    assert (report["fits"], report["group"], report["prompt_tokens"] + report["new_tokens"]) == (True, 2, 64)
+    assert "sample" not in report["phases"]
 
 
 def test_an_episode_may_fill_the_context_and_other_models_are_named():

@@ -171,6 +171,12 @@ def test_an_sft_export_feeds_grpo_whose_export_feeds_eval(settings, keelrl_comma
     assert scores(grpo.output_dir)["reward"] == grpo.metrics[-1]["eval_reward"]
 
 
+def test_eval_of_a_config_file_measures_what_its_run_starts_from(settings, tmp_path):
+    keys = settings(data={"eval": 4}, reward="tests.train.support:digits", steps=1)
+    (tmp_path / "run.yaml").write_text(json.dumps(keys))
+    assert evaluate(tmp_path / "run.yaml")["reward"] == train(keys).metrics[0]["eval_reward"] > 0
+
+
 def test_eval_does_not_take_an_earlier_export_for_a_run_that_has_gone_on(settings):
     keys = {"data": {"eval": 2}, "checkpoint_every": 2}
     run = train(settings(**keys)).output_dir

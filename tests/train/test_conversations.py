@@ -274,3 +274,8 @@ def test_sharegpt_and_alpaca_rows_give_the_tokens_of_their_messages(row, message
 def test_a_sharegpt_pair_gives_the_tokens_of_its_messages():
     row = {"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": {"from": "gpt", "value": "No."}}
     assert rendered(pair_layout, row) == rendered(pair_layout, {"chosen": CHAT, "rejected": [CHAT[0], reply("No.")]})
+
+
+def test_an_alpaca_pair_gives_the_tokens_of_its_messages():
+    row = {"instruction": "Name a colour.", "input": "", "chosen": "Crimson.", "rejected": "No."}
+    assert rendered(pair_layout, row) == rendered(pair_layout, {"chosen": CHAT, "rejected": [CHAT[0], reply("No.")]})

@@ -95,6 +95,12 @@ def test_sft_mixes_layouts_and_measures_each_held_out_set(settings):
     assert (mixed[1]["source/plain/rows"], mixed[1]["source/alpaca/rows"]) == (2, 2)
 
 
+def test_a_bad_row_of_a_mixture_is_found_in_its_own_file(settings, tmp_path):
+    second = write_jsonl(tmp_path / "second.jsonl", [SUMS[0], {"prompt": None, "answer": "1"}])
+    with pytest.raises(DataError, match=r"second\.jsonl:2"):
+        train(settings(data={"train": {"first": SUMS, "second": second}}))
+
+
 def test_paths_in_a_mixture_are_beside_the_config(tmp_path):
     for name in ("a.jsonl", "grade.py"):
         (tmp_path / name).touch()

@@ -161,6 +161,21 @@ def test_a_callback_reads_logs_stops_and_keeps_its_state_across_a_resume(setting
     assert "already finished" in caplog.text
 
 
+def test_callbacks_of_one_name_keep_their_own_states_and_may_ask_for_an_evaluation(settings):
+    def counting(name, by):
+        def count(run):
+            run.state["count"] = run.state.get("count", 0) + by
+            run.log(name, run.state["count"])
+            if run.state["count"] == 2:
+                run.evaluate()
+
+        return count
+
+    result = train(settings(steps=3, data={"eval": 2}, callbacks=[counting("ones", 1), counting("tens", 10)]))
+    found = [(line["ones"], line["tens"], "eval_reward" in line) for line in result.metrics[1:]]
+    assert found == [(1, 10, False), (2, 20, True), (3, 30, True)]
+
+
 def test_the_best_model_is_kept_and_the_run_stops_early(settings):
     def scripted(run):
         run.log("score", [None, 5, 2, 3, 2, 2.5, 1][run.step])
